@@ -1,0 +1,3 @@
+from mirage_tl.cli import main
+
+raise SystemExit(main())

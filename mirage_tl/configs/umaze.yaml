@@ -1,0 +1,3 @@
+# MIRAGE on the U maze. This is the default recipe: `mirage-tl run umaze --print-config` lists it.
+env:
+  maze: umaze

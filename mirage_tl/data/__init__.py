@@ -1,0 +1,1 @@
+"""Trajectories, how they are collected, and how they reach Lightning."""

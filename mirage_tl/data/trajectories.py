@@ -1,0 +1,69 @@
+"""The trajectory TensorDict, and sampling from it within episodes.
+
+It has one row a state, in time order, under the keys `observation`, `achieved_goal`, `action` and
+`episode`. A row's action leads to the next row. An episode's last row has an action of zeros.
+"""
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from mirage_tl.errors import InputError
+from mirage_tl.runs import Run
+
+HELD_OUT_EVERY = 20  # episodes
+
+
+def load_trajectories(run: Run) -> TensorDict:
+    return TensorDict(run.load("trajectories").tensors).auto_batch_size_(1)
+
+
+def from_rollout(rollout: TensorDict) -> TensorDict:
+    """The trajectories in a [worlds, steps] rollout. A step that diverged is left out."""
+    after = rollout["next"]
+    kept = ~after["diverged"][..., 0]
+    last = after["done"][..., 0].clone()
+    last[:, -1] = True
+    last[:, :-1] |= ~kept[:, 1:]
+    last &= kept
+
+    # Each step gives its state, and an episode's last step also gives the state that it led to.
+    final = after.select("observation", "achieved_goal")
+    final["action"] = torch.zeros_like(rollout["action"])
+    rows = torch.stack([rollout.select(*final.keys()), final], dim=2)
+    present = torch.stack([kept, last], dim=2)
+    ends = torch.stack([torch.zeros_like(last), last], dim=2)[present].long()
+    return rows[present].set("episode", ends.cumsum(0) - ends)
+
+
+def steps_left(episode: Tensor) -> Tensor:
+    """[rows]: how many more rows each row's episode has."""
+    lengths = episode.unique_consecutive(return_counts=True)[1]
+    last_row = (lengths.cumsum(0) - 1).repeat_interleave(lengths)
+    return last_row - torch.arange(len(episode), device=episode.device)
+
+
+def split(trajectories: TensorDict, validation: bool) -> TensorDict:
+    """The episodes for validation, which are one in twenty, or else the others."""
+    episodes, number = trajectories["episode"].unique_consecutive(return_inverse=True)
+    if len(episodes) < 2:
+        raise InputError("the data needs at least two episodes, so that one can be held out")
+    return trajectories[(number % HELD_OUT_EVERY == 0) == validation]
+
+
+class WindowSampler:
+    """Draws rows that have at least `length` more steps in their episode."""
+
+    def __init__(self, episode: Tensor, length: int) -> None:
+        self._steps_left = steps_left(episode)
+        self._starts = (self._steps_left >= length).nonzero()[:, 0]
+        if not len(self._starts):
+            raise InputError(f"no episode of the data is {length} steps long")
+
+    def starts(self, count: int) -> Tensor:
+        return self._starts[torch.randint(len(self._starts), (count,), device=self._starts.device)]
+
+    def offsets(self, starts: Tensor, most: int) -> Tensor:
+        """For each row, a number of steps that is uniform from 1 to `most` or the episode's end."""
+        limit = self._steps_left[starts].clamp(max=most)
+        return 1 + torch.randint_like(limit, 2**40) % limit

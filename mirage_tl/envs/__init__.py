@@ -1,0 +1,1 @@
+"""Maze layouts, robots, the physics back ends and the batched environment."""

@@ -1,0 +1,74 @@
+"""Maze layouts. Only the simulator, scoring and pictures may read one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mirage_tl.errors import InputError, suggestion
+
+WALL, FLOOR = "#", "."
+CELL_SIZE = 4.0  # metres
+WALL_HEIGHT = 2.0
+JITTER = 1.0  # starts and goals lie within this of a cell's centre, on each axis
+MAX_SIDE = 32  # cells
+
+LAYOUTS = {"umaze": ("#####", "#...#", "###.#", "#...#", "#####")}
+
+
+@dataclass(frozen=True)
+class Maze:
+    """A grid of walls and floor, centred on the origin with row 0 at the top."""
+
+    rows: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if not self.rows or max(len(self.rows), len(self.rows[0])) > MAX_SIDE:
+            raise InputError(f"a maze has 1 to {MAX_SIDE} rows and columns")
+        for number, row in enumerate(self.rows, start=1):
+            if stray := set(row) - {WALL, FLOOR}:
+                raise InputError(
+                    f"maze row {number} has {min(stray)!r}: {WALL} is a wall, {FLOOR} is floor"
+                )
+            if len(row) != len(self.rows[0]):
+                raise InputError(
+                    f"maze row {number} has {len(row)} cells, but row 1 has {len(self.rows[0])}"
+                )
+        self._check_floor()
+
+    def _check_floor(self) -> None:
+        walls = self.walls
+        if not (walls[[0, -1]].all() and walls[:, [0, -1]].all()):
+            raise InputError("the maze is open to the outside: its border must be all walls")
+        unvisited = {(row, column) for row, column in np.argwhere(~walls).tolist()}
+        if len(unvisited) < 2:
+            raise InputError("a maze needs at least two floor cells")
+        frontier = {min(unvisited)}
+        while frontier:
+            unvisited -= frontier
+            moves = ((0, 1), (0, -1), (1, 0), (-1, 0))
+            frontier = {(i + di, j + dj) for i, j in frontier for di, dj in moves} & unvisited
+        if unvisited:
+            row, column = min(unvisited)
+            raise InputError(
+                f"the maze's floor at row {row + 1}, column {column + 1} is sealed off"
+            )
+
+    @classmethod
+    def of(cls, layout: str | tuple[str, ...]) -> "Maze":
+        """The maze with this name or these rows."""
+        if not isinstance(layout, str):
+            return cls(tuple(layout))
+        if layout not in LAYOUTS:
+            raise InputError(f"unknown maze {layout!r}: {suggestion(layout, LAYOUTS)}")
+        return cls(LAYOUTS[layout])
+
+    @property
+    def walls(self) -> np.ndarray:
+        """[rows, columns], true at a wall."""
+        return np.array([[cell == WALL for cell in row] for row in self.rows])
+
+    def centres(self, cells: np.ndarray) -> np.ndarray:
+        """The xy centres, [n, 2], of the cells that a [rows, columns] mask selects."""
+        row, column = cells.nonzero()
+        height, width = cells.shape
+        return CELL_SIZE * np.stack([column + 0.5 - width / 2, height / 2 - row - 0.5], axis=-1)

@@ -1,0 +1,194 @@
+"""The batched maze environment, with the rules of Gymnasium-Robotics' continuing ant maze."""
+
+from typing import Any
+
+import mujoco
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from mirage_tl.config import EnvConfig, validated
+from mirage_tl.envs.maze import JITTER, Maze
+from mirage_tl.envs.physics import Integrator, Physics, ThreadedPhysics, build_model
+from mirage_tl.envs.robots import ROBOTS
+from mirage_tl.errors import InputError
+
+# A new goal is the first of these draws that is not already reached. All fail less than once in
+# 10⁸ times in the smallest maze, and a fixed count keeps the step free of host synchronisation.
+_GOAL_DRAWS = 8
+# Staggered clocks share this many phases, so that most steps need no reset.
+_CLOCK_PHASES = 10
+
+
+class MazeEnv(EnvBase):
+    """Robots in separate copies of a maze, each sent to one random goal after another.
+
+    Reaching a goal pays 1. As in the stock environment, that step's observation still shows the
+    goal that was reached, and the next step's shows the new one. Only the time limit ends an
+    episode, unless the world diverges: then the step repeats its last observation, pays nothing,
+    is marked `diverged` and `truncated`, and counts towards `divergences`.
+
+    With `stagger`, the worlds' time limits are spread out, and a reset leaves the clock running.
+    """
+
+    batch_locked = True
+
+    def __init__(
+        self,
+        config: EnvConfig,
+        num_envs: int,
+        device: torch.device | str = "cpu",
+        seed: int | None = None,
+        stagger: bool = False,
+    ) -> None:
+        if num_envs < 1:
+            raise InputError(f"num_envs must be at least 1, not {num_envs}")
+        super().__init__(device=torch.device(device), batch_size=[num_envs])
+        self.config = config
+        self.robot = ROBOTS[config.robot]
+        maze = Maze.of(config.maze)
+        model = build_model(self.robot, maze)
+        self._integrators = {
+            "exact": int(model.opt.integrator),
+            "euler": int(mujoco.mjtIntegrator.mjINT_EULER),
+        }
+        self.integrator: Integrator = "exact"
+        self.physics = self._make_physics(model)
+        self._cells = torch.tensor(maze.centres(~maze.walls), device=self.device).float()
+        self._random = torch.Generator(self.device)
+        self._set_seed(seed)
+        self._stagger = stagger
+
+        self.goal = torch.zeros(num_envs, self.robot.goal_size, device=self.device)
+        self.divergences = torch.zeros((), dtype=torch.long, device=self.device)
+        self._state = self._read_state()
+        self._clock = torch.zeros(num_envs, 1, dtype=torch.long, device=self.device)
+        if stagger:
+            phase = torch.arange(num_envs, device=self.device)[:, None] % _CLOCK_PHASES
+            self._clock += phase * config.episode_steps // _CLOCK_PHASES
+        self._make_specs()
+
+    def _make_physics(self, model: mujoco.MjModel) -> Physics:
+        worlds, on_cpu = self.batch_size[0], self.device.type == "cpu"
+        backend = self.config.backend or ("mujoco" if on_cpu else "warp")
+        if backend == "warp":
+            from mirage_tl.envs.warp_physics import WarpPhysics  # slow to import
+
+            limits = self.config.max_contacts, self.config.max_constraints
+            return WarpPhysics(model, worlds, self.robot.frame_skip, self.device, *limits)
+        if not on_cpu:
+            raise InputError(f"the mujoco backend runs on the CPU, not on {self.device}: use warp")
+        return ThreadedPhysics(model, worlds, self.robot.frame_skip)
+
+    def _make_specs(self) -> None:
+        worlds, robot = self.batch_size[0], self.robot
+        flag = Categorical(2, (worlds, 1), dtype=torch.bool)
+        self.observation_spec = Composite(
+            observation=Unbounded((worlds, robot.observation_size)),
+            achieved_goal=Unbounded((worlds, robot.goal_size)),
+            desired_goal=Unbounded((worlds, robot.goal_size)),
+            diverged=flag.clone(),
+            shape=self.batch_size,
+        )
+        self.action_spec = Bounded(-1.0, 1.0, (worlds, robot.action_size))
+        self.reward_spec = Unbounded((worlds, 1))
+        self.full_done_spec = Composite(
+            {key: flag.clone() for key in ("done", "terminated", "truncated")},
+            shape=self.batch_size,
+        )
+
+    def set_integrator(self, integrator: Integrator) -> None:
+        """Switches between the benchmark's physics and Euler steps, which are 4 times cheaper."""
+        if integrator != self.integrator:
+            self.physics.set_integrator(self._integrators[integrator])
+            self.integrator = integrator
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._random.manual_seed(int(torch.randint(2**62, ())) if seed is None else seed)
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        mask = None if tensordict is None else tensordict.get("_reset", None)
+        mask = torch.ones_like(self._clock, dtype=torch.bool) if mask is None else mask.view(-1, 1)
+        cells = len(self._cells)
+        goal_cell = self._draw_index(cells, self.batch_size)
+        start_cell = (goal_cell + 1 + self._draw_index(cells - 1, self.batch_size)) % cells
+
+        self.physics.reset(mask[:, 0])
+        position = self.physics.qpos[:, : self.robot.goal_size]
+        position.copy_(torch.where(mask, self._draw_point(start_cell), position))
+        self.goal = torch.where(mask, self._draw_point(goal_cell), self.goal)
+        self._state = torch.where(mask, self._read_state(), self._state)
+        if self._stagger:
+            self._clock = self._clock % self.config.episode_steps
+        else:
+            self._clock = self._clock.masked_fill(mask, 0)
+        return self._observe(diverged=torch.zeros_like(mask), truncated=torch.zeros_like(mask))
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        diverged = self.physics.step(tensordict.get("action").detach())[:, None]
+        state = self._read_state()
+        diverged = diverged | ~state.isfinite().all(-1, keepdim=True)
+        self.divergences += diverged.sum()
+        self._state = torch.where(diverged, self._state, state)
+        self._clock = self._clock + 1
+        result = self._observe(diverged, diverged | (self._clock >= self.config.episode_steps))
+
+        position = result.get("achieved_goal")
+        reached = self._within_reach(position, self.goal) & ~diverged
+        self.goal = torch.where(reached, self._draw_goal_away_from(position), self.goal)
+        return result.set("reward", reached.float())
+
+    def _read_state(self) -> Tensor:
+        return torch.cat([self.physics.qpos, self.physics.qvel], dim=-1).float()
+
+    def _observe(self, diverged: Tensor, truncated: Tensor) -> TensorDictBase:
+        goal_size = self.robot.goal_size
+        values = {
+            "observation": self._state[:, goal_size:].clone(),
+            "achieved_goal": self._state[:, :goal_size].clone(),
+            "desired_goal": self.goal.clone(),
+            "diverged": diverged,
+            "done": truncated.clone(),
+            "terminated": torch.zeros_like(truncated),
+            "truncated": truncated,
+        }
+        return TensorDict(values, self.batch_size, device=self.device)
+
+    def _within_reach(self, position: Tensor, goal: Tensor) -> Tensor:
+        return (position - goal).norm(dim=-1, keepdim=True) <= self.robot.goal_radius
+
+    def _draw_index(self, count: int, shape: tuple[int, ...]) -> Tensor:
+        return torch.randint(count, shape, generator=self._random, device=self.device)
+
+    def _draw_point(self, cell: Tensor) -> Tensor:
+        centre = self._cells[cell]
+        return centre + torch.empty_like(centre).uniform_(-JITTER, JITTER, generator=self._random)
+
+    def _draw_goal_away_from(self, position: Tensor) -> Tensor:
+        cells = self._draw_index(len(self._cells), (len(position), _GOAL_DRAWS))
+        goals = self._draw_point(cells)  # [worlds, draws, 2]
+        first_far = self._within_reach(position[:, None], goals).byte().argmin(1, keepdim=True)
+        return goals.take_along_dim(first_far, dim=1)[:, 0]
+
+
+def make_env(
+    maze: str | tuple[str, ...] = "umaze",
+    num_envs: int = 1,
+    *,
+    device: torch.device | str | None = None,
+    seed: int | None = None,
+    **options: Any,
+) -> MazeEnv:
+    """A batch of environments with exact physics, from a maze's name or its rows.
+
+    `options` are the other `env` settings, such as `backend="warp"` or `"mujoco"`. Without a
+    `device`, a GPU is used if there is one and the back end can run on it.
+    """
+    config = validated(EnvConfig, {"maze": maze, **options})
+    return MazeEnv(config, num_envs, device or default_device(config.backend), seed)
+
+
+def default_device(backend: str | None) -> str:
+    return "cuda" if backend in (None, "warp") and torch.cuda.is_available() else "cpu"

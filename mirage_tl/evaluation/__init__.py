@@ -1,0 +1,1 @@
+"""Scoring an agent, and pictures of what it did."""

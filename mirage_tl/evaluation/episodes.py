@@ -1,0 +1,40 @@
+"""Playing whole episodes in the batched environment."""
+
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDict
+from torchrl.envs import TransformedEnv
+from tqdm import trange
+
+from mirage_tl.data.rollouts import transitions
+
+
+def play(
+    env: TransformedEnv, actor: Callable[[TensorDict], TensorDict], progress: bool = False
+) -> TensorDict:
+    """One episode in each world. A world that diverges keeps only the goals it had by then.
+
+    Returns `goals`, `fallen` (at the end) and `diverged` as [worlds], and `positions` and `targets`
+    as [worlds, steps, 2].
+    """
+    maze_env = env.base_env
+    stream = transitions(env, actor)
+    goals = torch.zeros(env.batch_size, device=env.device)
+    diverged = torch.zeros_like(goals, dtype=torch.bool)
+    positions, targets = [], []
+    for _ in trange(maze_env.config.episode_steps, desc="evaluation", disable=not progress):
+        step = next(stream)
+        after = step["next"]
+        diverged |= after["diverged"][:, 0]
+        goals += after["reward"][:, 0] * ~diverged
+        positions.append(step["achieved_goal"])
+        targets.append(step["desired_goal"])
+    episodes = {
+        "goals": goals.long(),
+        "fallen": maze_env.robot.has_fallen(after["observation"])[:, 0],
+        "diverged": diverged,
+        "positions": torch.stack(positions, dim=1),
+        "targets": torch.stack(targets, dim=1),
+    }
+    return TensorDict(episodes, env.batch_size).cpu()

@@ -1,0 +1,60 @@
+"""The picture of a run: its graph and some of its routes, over the maze."""
+
+from pathlib import Path
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from tensordict import TensorDict
+from torch_geometric.data import Data
+
+from mirage_tl.artifacts import replacing
+from mirage_tl.envs.maze import CELL_SIZE, Maze
+
+_EPISODES_SHOWN = 3
+_GOALS_SHOWN = 3
+
+
+def draw_run(path: Path, maze: Maze, graph: Data, episodes: TensorDict, title: str) -> None:
+    figure = Figure(figsize=(10, 5.7), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    for axes in (left, right):
+        _draw_maze(axes, maze)
+    _draw_graph(left, graph)
+    _draw_routes(right, episodes)
+    figure.suptitle(title, fontsize=10)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=110)
+
+
+def _draw_maze(axes: Axes, maze: Maze) -> None:
+    height, width = (CELL_SIZE * side / 2 for side in maze.walls.shape)
+    axes.imshow(maze.walls, cmap="Greys", vmin=0, vmax=3, extent=(-width, width, -height, height))
+    rim = 0.75 * CELL_SIZE  # of the outer walls, left out
+    axes.set(xlim=(rim - width, width - rim), ylim=(rim - height, height - rim), xlabel="metres")
+
+
+def _draw_graph(axes: Axes, graph: Data) -> None:
+    for label, chosen, colour in (
+        ("observed", ~graph.imagined, "tab:blue"),
+        ("imagined", graph.imagined, "tab:orange"),
+    ):
+        segments = graph.pos[graph.edge_index.T[chosen]].tolist()
+        label = f"{len(segments)} {label} edges"
+        axes.add_collection(LineCollection(segments, colors=colour, linewidths=0.5, label=label))
+    axes.scatter(*graph.pos.T, s=4, color="black", zorder=3)
+    axes.set_title(f"Latent graph: {graph.num_nodes} nodes")
+    axes.legend(loc="upper center", ncols=2, fontsize=8, borderaxespad=0.2)
+
+
+def _draw_routes(axes: Axes, episodes: TensorDict) -> None:
+    for number, episode in enumerate(episodes[:_EPISODES_SHOWN].unbind(0)):
+        targets, leg = torch.unique_consecutive(episode["targets"], dim=0, return_inverse=True)
+        route, colour = episode["positions"][leg < _GOALS_SHOWN], f"C{number}"
+        axes.plot(*route.T, color=colour, linewidth=1.2)
+        axes.scatter(*route[0], color=colour, label="start" if number == 0 else None)
+        label = "goal" if number == 0 else None
+        axes.scatter(*targets[:_GOALS_SHOWN].T, color=colour, marker="*", s=130, label=label)
+    axes.set_title(f"Routes to the first {_GOALS_SHOWN} goals of the first episodes")
+    axes.legend(loc="upper center", ncols=2, fontsize=8, borderaxespad=0.2)

@@ -1,0 +1,50 @@
+"""The paper's score: goals an episode, with deterministic actions on the exact physics."""
+
+import math
+from typing import Any
+
+from tensordict import TensorDict
+from torchrl.envs import TransformedEnv
+
+from mirage_tl.agent import Agent
+from mirage_tl.config import EnvConfig, validated
+from mirage_tl.envs.maze_env import MazeEnv
+from mirage_tl.evaluation.episodes import play
+from mirage_tl.evaluation.stock import play_stock
+
+
+def evaluate(
+    agent: Agent, episodes: int, seed: int, backend: str | None = None, progress: bool = False
+) -> TensorDict:
+    """Plays episodes on a back end of ours, or in the stock environment for `gymnasium`."""
+    if backend == "gymnasium":
+        return play_stock(agent, episodes, seed, progress)
+    config = validated(EnvConfig, agent.run.config.env.model_dump() | {"backend": backend})
+    env = TransformedEnv(MazeEnv(config, episodes, agent.device, seed), agent.make_transforms())
+    return play(env, agent.actor, progress)
+
+
+def summarise(episodes: TensorDict) -> dict[str, Any]:
+    goals = episodes["goals"].double()
+    any_goal = float((goals > 0).double().mean())
+    metrics = {
+        "goals_mean": float(goals.mean()),
+        "goals_std": float(goals.std(correction=min(1, len(goals) - 1))),
+        "any_goal": any_goal,
+        "success": any_goal,  # of the goal that an episode starts with
+        "fallen": float(episodes["fallen"].double().mean()),
+        "episodes": len(goals),
+    }
+    if "diverged" in episodes:
+        metrics["diverged"] = int(episodes["diverged"].sum())
+    return metrics
+
+
+def headline(metrics: dict[str, Any]) -> str:
+    error = metrics["goals_std"] / math.sqrt(metrics["episodes"])
+    diverged = f" {metrics['diverged']} diverged." if metrics.get("diverged") else ""
+    return (
+        f"{metrics['goals_mean']:.2f} ± {error:.2f} goals an episode (mean ± standard error). "
+        f"Of {metrics['episodes']} episodes, {metrics['any_goal']:.1%} reached a goal and "
+        f"{metrics['fallen']:.1%} ended fallen.{diverged}"
+    )

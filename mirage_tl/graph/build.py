@@ -1,0 +1,96 @@
+"""The latent graph: clusters as nodes, and observed transitions as edges (section 3.3).
+
+The graph is a torch-geometric `Data` with
+
+    x            [nodes, latent]  centroids
+    state_x      [nodes, latent]  the direction of the members' mean full-state latent
+    pos          [nodes, goal]    the members' mean position
+    exposure     [nodes]          the share of the space around a node that no data reached
+    edge_index   [2, edges]       directed
+    edge_weight  [edges]
+    edge_count   [edges]          how often the edge was walked in this direction
+    edge_action  [edges, action]  the mean action that walked it
+    imagined     [edges]
+    masked       []               whether `x` holds the latents of positions alone
+"""
+
+import torch
+import torch.nn.functional as F
+from tensordict import TensorDict
+from torch import Tensor
+from torch_geometric.data import Data
+
+from mirage_tl.config import GraphConfig
+from mirage_tl.errors import InputError
+from mirage_tl.graph.kmeans import cluster_means, kmeans, nearest
+
+_EXPOSURE_CELLS = 3  # across the clearance
+_MIN_WEIGHT = 1e-3  # so that no two nodes are at no cost from each other
+
+
+def build_graph(
+    trajectories: TensorDict, latents: Tensor, state_latents: Tensor, config: GraphConfig
+) -> Data:
+    """The graph of `latents`, one for each row of the trajectories. Empty clusters are dropped."""
+    if len(latents) < config.nodes:
+        raise InputError(f"graph.nodes ({config.nodes}) is more than the {len(latents)} states")
+    centroids = kmeans(latents, config.nodes, config.iterations)
+    used, node = nearest(latents, centroids).unique(return_inverse=True)
+    positions = trajectories["achieved_goal"]
+    graph = Data(
+        x=centroids[used],
+        state_x=F.normalize(cluster_means(state_latents, node, len(used))[0], dim=-1),
+        pos=cluster_means(positions, node, len(used))[0],
+        masked=torch.tensor(config.latents == "masked"),
+    )
+    graph.exposure = exposure(graph.pos, positions, config.clearance)
+
+    moved = (trajectories["episode"].diff() == 0) & (node.diff() != 0)
+    walked = torch.stack([node[:-1], node[1:]])[:, moved]
+    candidates = walked if config.directed else torch.cat([walked, walked.flip(0)], dim=1)
+    graph.edge_index, edge, _ = distinct_edges(candidates, len(used))
+    graph.edge_action, graph.edge_count = cluster_means(
+        trajectories["action"][:-1][moved], edge[: walked.shape[1]], graph.num_edges
+    )
+    graph.edge_weight = edge_weights(graph, graph.edge_index, config)
+    graph.imagined = torch.zeros_like(graph.edge_count, dtype=torch.bool)
+    return graph
+
+
+def distinct_edges(edge_index: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The distinct edges in order, which of them each given edge is, and how often each occurs."""
+    keys = edge_index[0] * nodes + edge_index[1]
+    keys, which, counts = keys.unique(return_inverse=True, return_counts=True)
+    return torch.stack([keys // nodes, keys % nodes]), which, counts
+
+
+def edge_weights(graph: Data, edge_index: Tensor, config: GraphConfig) -> Tensor:
+    source, target = edge_index
+    length = (graph.pos[source] - graph.pos[target]).norm(dim=-1).clamp(min=_MIN_WEIGHT)
+    if config.weights == "unit":
+        return torch.ones_like(length)
+    return length * (1 + config.exposure_cost * graph.exposure[edge_index].mean(0))
+
+
+def exposure(points: Tensor, visited: Tensor, radius: float) -> Tensor:
+    """For each point, the share of the grid cells within `radius` that hold no visited position.
+
+    Shortest paths cut corners, and a body is wider than its centre. Where the data never went is
+    the learner's only sign of a wall.
+    """
+    size = radius / _EXPOSURE_CELLS
+    origin = visited.amin(0) - 2 * radius
+    extent = ((visited.amax(0) + 2 * radius - origin) / size).long() + 1
+    strides = extent.cumprod(0) // extent
+
+    def cell(positions: Tensor) -> Tensor:
+        return (((positions - origin) / size).long() * strides).sum(-1)
+
+    axis = torch.arange(-_EXPOSURE_CELLS, _EXPOSURE_CELLS + 1, device=points.device).float()
+    offsets = torch.cartesian_prod(*[axis] * points.shape[1]).view(-1, points.shape[1])
+    offsets = size * offsets[offsets.norm(dim=-1) <= _EXPOSURE_CELLS]
+    return 1 - torch.isin(cell(points[:, None] + offsets), cell(visited).unique()).float().mean(1)
+
+
+def graph_from_tensors(tensors: dict[str, Tensor]) -> Data:
+    return Data(**{name: tensor.clone() for name, tensor in tensors.items()})

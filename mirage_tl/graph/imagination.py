@@ -1,0 +1,112 @@
+"""Edges and routes that the data never showed, from the world models (sections 3.5 and 3.6)."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from mirage_tl.config import GraphConfig, ImaginationConfig
+from mirage_tl.graph.build import distinct_edges, edge_weights
+from mirage_tl.graph.kmeans import nearest
+from mirage_tl.graph.paths import shortest_paths
+
+_ROLLOUTS_AT_ONCE = 4096
+_BRIDGE_ROUNDS = 16  # of the forward model's horizon
+_BRIDGE_SAMPLES = 16
+
+
+class Forward(Protocol):
+    def imagine(self, latent: Tensor, samples: int, generator: torch.Generator) -> Tensor:
+        """[n, samples, steps, latent]: where random actions lead from [n, latent]."""
+
+
+class Inverse(Protocol):
+    def imagine(self, start: Tensor, target: Tensor) -> Tensor:
+        """[n, steps, latent]: waypoints between [n, latent] ends, finishing at the target."""
+
+
+def inverse_route(graph: Data, model: Inverse, start: Tensor, goal: Tensor) -> Tensor:
+    """[n, steps] nodes that lead from the start nodes to the goal nodes, and end at them."""
+    return nearest(model.imagine(graph.x[start], graph.x[goal]), graph.x)
+
+
+def forward_route(graph: Data, model: Forward, start: Tensor, goal: Tensor) -> Tensor:
+    """As `inverse_route`, by shooting: of some rollouts, go on from the one nearest the goal."""
+    generator = torch.Generator(start.device).manual_seed(0)  # plans repeat exactly
+    latent, target = graph.state_x[start], graph.state_x[goal]
+    route = []
+    for _ in range(_BRIDGE_ROUNDS):
+        ends = model.imagine(latent, _BRIDGE_SAMPLES, generator)[:, :, -1]
+        best = (ends - target[:, None]).norm(dim=-1, keepdim=True).argmin(1, keepdim=True)
+        latent = ends.take_along_dim(best, dim=1)[:, 0]
+        route.append(nearest(latent, graph.state_x))
+    return torch.stack([*route, goal], dim=1)
+
+
+def imagine_edges(
+    graph: Data, forward: Forward, inverse: Inverse, config: ImaginationConfig, costs: GraphConfig
+) -> Data:
+    """A copy of the graph with the edges that the world models imagine."""
+
+    def extended(graph: Data, edges: Tensor) -> Data:
+        edges = edges if costs.directed else torch.cat([edges, edges.flip(0)], dim=1)
+        return _with_imagined(graph, edges, config.cost, costs)
+
+    if config.forward:
+        graph = extended(graph, _forward_edges(graph, forward, config))
+    # Each round gives every part a way to some part that it could not reach, so this ends.
+    while config.inverse and (gaps := _narrowest_gaps(graph)).numel():
+        start, goal = gaps
+        route = inverse_route(graph, inverse, start, goal)
+        chains = torch.cat([start[:, None], route, goal[:, None]], dim=1)
+        graph = extended(graph, _links(chains))
+    return graph
+
+
+def _forward_edges(graph: Data, model: Forward, config: ImaginationConfig) -> Tensor:
+    device = graph.x.device
+    generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
+    links = []
+    nodes = torch.arange(graph.num_nodes, device=device)
+    for start in nodes.split(max(1, _ROLLOUTS_AT_ONCE // config.samples)):
+        latents = model.imagine(graph.state_x[start], config.samples, generator)
+        first = start.view(-1, 1, 1).expand(-1, config.samples, 1)
+        links.append(_links(torch.cat([first, nearest(latents, graph.state_x)], dim=-1)))
+    edges, _, votes = distinct_edges(torch.cat(links, dim=1), graph.num_nodes)
+    return edges[:, votes >= config.min_votes]
+
+
+def _narrowest_gaps(graph: Data) -> Tensor:
+    """[2, n]: for each strongly connected part, its nearest pair in latent space with no path."""
+    cost, _ = shortest_paths(graph.edge_index, graph.edge_weight, graph.num_nodes)
+    reaches = cost.T.isfinite()  # [start, goal]
+    gap, goal = torch.cdist(graph.x, graph.x).masked_fill(reaches, torch.inf).min(dim=1)
+    part = (reaches & reaches.T).byte().argmax(dim=1)  # named by its first node
+    narrowest = gap.scatter_reduce(0, part, gap, "amin")[part]
+    start = (gap.isfinite() & (gap == narrowest)).nonzero()[:, 0]
+    return torch.stack([start, goal[start]])
+
+
+def _links(chains: Tensor) -> Tensor:
+    """[2, n]: the moves between distinct nodes along [..., steps] chains."""
+    links = torch.stack([chains[..., :-1].flatten(), chains[..., 1:].flatten()])
+    return links[:, links[0] != links[1]]
+
+
+def _with_imagined(graph: Data, edges: Tensor, cost: float, costs: GraphConfig) -> Data:
+    known = graph.num_edges
+    edges, which, _ = distinct_edges(torch.cat([graph.edge_index, edges], dim=1), graph.num_nodes)
+    edges = edges[:, ~torch.isin(torch.arange(edges.shape[1], device=edges.device), which[:known])]
+    count = edges.shape[1]
+    added = {
+        "edge_weight": cost * edge_weights(graph, edges, costs),
+        "edge_count": graph.edge_count.new_zeros(count),
+        "edge_action": graph.edge_action.new_zeros(count, graph.edge_action.shape[1]),
+        "imagined": graph.imagined.new_ones(count),
+    }
+    graph = graph.clone()
+    graph.edge_index = torch.cat([graph.edge_index, edges], dim=1)
+    for name, values in added.items():
+        graph[name] = torch.cat([graph[name], values])
+    return graph

@@ -1,0 +1,43 @@
+"""k-means on the points' own device."""
+
+import torch
+from torch import Tensor
+
+_BLOCK = 2**20  # distances held at once
+_SEEDING_POINTS = 32  # per cluster
+
+
+def nearest(points: Tensor, centroids: Tensor) -> Tensor:
+    """Eq. 4: the index of the nearest centroid to each of [..., d] points."""
+    # argmin |z - c|² = argmin |c|²/2 - z·c
+    half_norms = centroids.square().sum(-1) / 2
+    blocks = points.flatten(end_dim=-2).split(max(1, _BLOCK // len(centroids)))
+    found = [torch.addmm(half_norms, block, centroids.T, alpha=-1).min(-1)[1] for block in blocks]
+    return torch.cat(found).view(points.shape[:-1])
+
+
+def cluster_means(values: Tensor, cluster: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
+    """Each cluster's mean of [n, d] values (zero if it is empty), and its size."""
+    sizes = torch.bincount(cluster, minlength=clusters)
+    sums = values.new_zeros(clusters, values.shape[1]).index_add_(0, cluster, values)
+    return sums / sizes.clamp(min=1)[:, None], sizes
+
+
+def kmeans(points: Tensor, clusters: int, iterations: int) -> Tensor:
+    """[clusters, d] centroids, by Lloyd's algorithm from a k-means++ start."""
+    centroids = _spread_out_points(points, clusters)
+    for _ in range(iterations):
+        means, sizes = cluster_means(points, nearest(points, centroids), clusters)
+        centroids = torch.where(sizes[:, None] > 0, means, centroids)
+    return centroids
+
+
+def _spread_out_points(points: Tensor, count: int) -> Tensor:
+    """k-means++ on a sample: each point is drawn by its squared distance from those before."""
+    pool = points[torch.randperm(len(points), device=points.device)[: _SEEDING_POINTS * count]]
+    chosen = [pool[:1]]
+    gaps = torch.full_like(pool[:, 0], torch.inf)
+    for _ in range(count - 1):
+        gaps = gaps.minimum((pool - chosen[-1]).square().sum(-1))
+        chosen.append(pool[torch.multinomial(gaps + 1e-30, 1)])
+    return torch.cat(chosen)

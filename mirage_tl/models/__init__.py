@@ -1,0 +1,1 @@
+"""The LightningModules: the encoder, the two world models and PPO."""

@@ -1,0 +1,126 @@
+"""What the modules of all stages share: schedules, logging, and loading from a run."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from lightning import LightningModule
+from tensordict import TensorDict
+from torch import Tensor
+
+from mirage_tl.config import TrainingConfig, validated
+from mirage_tl.errors import InputError, MirageError
+from mirage_tl.runs import Run
+
+Sampler = Callable[[], TensorDict]
+
+
+class StageModule(LightningModule):
+    """A stage supplies `sampler`, which says what it learns from, and `losses`."""
+
+    stage: ClassVar[str]  # names its artifact, and its section of a run's config
+    config_type: ClassVar[type[TrainingConfig]]
+    config: TrainingConfig
+    validation_batches = 8
+
+    def __init__(self, config: TrainingConfig, sizes: dict[str, int]) -> None:
+        super().__init__()
+        self.config = validated(self.config_type, config)
+        self.sizes = sizes
+        # Plain values, so that checkpoints load with weights_only=True.
+        self.save_hyperparameters({"config": self.config.model_dump(), "sizes": sizes})
+
+    @classmethod
+    def from_run(cls, source: "str | Run") -> Self:
+        """The trained module of a run folder or a shipped agent, frozen."""
+        run = Run.open(source)
+        artifact = run.load(cls.stage)
+        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random stream alone
+            module = cls(artifact.settings[cls.stage], run.sizes)
+        try:
+            module.load_state_dict(artifact.tensors)
+        except RuntimeError:
+            raise InputError(
+                f"{run.files[cls.stage]} does not have the sizes in the run's config.yaml"
+            ) from None
+        return module.requires_grad_(False).eval()
+
+    def prepare(self, run: Run) -> None:
+        """Takes what it needs from the run before the first training step."""
+
+    def sampler(self, run: Run, validation: bool) -> Sampler:
+        raise NotImplementedError
+
+    def losses(self, batch: TensorDict) -> dict[str, Tensor]:
+        """The `loss` to minimise, and whatever else is worth logging."""
+        raise NotImplementedError
+
+    def _logged_loss(self, batch: TensorDict, prefix: str) -> Tensor:
+        losses = self.losses(batch)
+        self.log_dict(
+            {f"{prefix}/{name}": value for name, value in losses.items()},
+            batch_size=len(batch),
+            sync_dist=not self.training,
+        )
+        return losses["loss"]
+
+    @property
+    def training_batches(self) -> int:
+        return self.config.steps
+
+    @property
+    def env_steps(self) -> int:
+        """The environment steps that training has taken."""
+        return 0
+
+    @property
+    def batches_done(self) -> int:
+        """Training batches so far, those before a resume included."""
+        return self.trainer.fit_loop.epoch_loop.batch_progress.total.completed
+
+    @property
+    def learning_rates(self) -> tuple[float, ...]:
+        """Each optimiser's rate at the start."""
+        return (self.config.learning_rate,)
+
+    @property
+    def progress(self) -> float:
+        """The share of training that is done, by whichever of the trainer's limits is nearest."""
+        trainer = self.trainer
+        by_batches = self.batches_done / (trainer.num_training_batches * (trainer.max_epochs or 1))
+        return min(1.0, max(0.0, by_batches, trainer.global_step / trainer.max_steps))
+
+    def scheduled(self, first: float, last: float) -> float:
+        return first + (last - first) * self.progress
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.Adam(self.parameters(), self.config.learning_rate, fused=True)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        # Set from the config at every step, so that a checkpoint's rate never overrides it.
+        decay = self.scheduled(1, self.config.final_learning_rate_ratio)
+        for optimiser, rate in zip(self.trainer.optimizers, self.learning_rates, strict=True):
+            optimiser.param_groups[0]["lr"] = rate * decay
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.check_finite()
+
+    def check_finite(self) -> None:
+        if not all(weights.isfinite().all() for weights in self.parameters()):
+            raise MirageError(
+                f"the {self.stage}'s weights are no longer finite: lower {self.stage}.learning_rate"
+            )
+
+    def training_step(self, batch: TensorDict) -> Tensor | None:
+        return self._logged_loss(batch, "train")
+
+    def validation_step(self, batch: TensorDict) -> None:
+        self._logged_loss(batch, "val")
+
+    def test_step(self, batch: TensorDict) -> None:
+        self._logged_loss(batch, "test")
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        return batch  # samplers draw on the module's device

@@ -1,0 +1,89 @@
+"""The forward world model: a probabilistic ensemble over residual latent steps (eq. 5)."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from tensordict import TensorDict
+from torch import Tensor
+
+from mirage_tl.config import ForwardConfig
+from mirage_tl.data.trajectories import WindowSampler, load_trajectories, split
+from mirage_tl.models.base import Sampler, StageModule
+from mirage_tl.models.encoder import Encoder
+from mirage_tl.models.networks import EnsembleMLP
+from mirage_tl.runs import Run
+
+_STEP_SCALE = 0.1  # a step on the unit sphere is small: this keeps the outputs near 1
+_MIN_STD = 1e-3  # bounds the likelihood
+
+
+class ForwardModel(StageModule):
+    """Predicts the next full-state latent from a latent and an action."""
+
+    stage = "forward"
+    config_type = ForwardConfig
+    config: ForwardConfig
+
+    def __init__(self, config: ForwardConfig, sizes: dict[str, int]) -> None:
+        super().__init__(config, sizes)
+        latent, config = sizes["latent"], self.config
+        self.ensemble = EnsembleMLP(
+            config.members, latent + sizes["action"], config.hidden, 2 * latent
+        )
+
+    def forward(self, latent: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Each member's mean and standard deviation. All are [members, batch, width]."""
+        unit_scale = latent * math.sqrt(latent.shape[-1])
+        step, spread = self.ensemble(torch.cat([unit_scale, action], dim=-1)).chunk(2, dim=-1)
+        return latent + _STEP_SCALE * step, _MIN_STD + _STEP_SCALE * F.softplus(spread)
+
+    def unroll(self, latent: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Means and deviations, [members, batch, steps, latent], for [batch, steps, action].
+
+        Each member goes on from its own mean.
+        """
+        members = self.config.members
+        latent = latent.expand(members, -1, -1)
+        means, stds = [], []
+        for action in actions.unbind(1):
+            latent, std = self(latent, action.expand(members, -1, -1))
+            means.append(latent)
+            stds.append(std)
+        return torch.stack(means, dim=2), torch.stack(stds, dim=2)
+
+    @torch.no_grad()
+    def imagine(self, latent: Tensor, samples: int, generator: torch.Generator) -> Tensor:
+        """Where random actions lead from [n, latent], on average over the members.
+
+        Returns [n, samples, horizon, latent].
+        """
+        shape = (len(latent) * samples, self.config.horizon, self.sizes["action"])
+        actions = latent.new_empty(shape).uniform_(-1, 1, generator=generator)
+        means, _ = self.unroll(latent.repeat_interleave(samples, dim=0), actions)
+        return F.normalize(means.mean(0), dim=-1).unflatten(0, (len(latent), samples))
+
+    def sampler(self, run: Run, validation: bool) -> Sampler:
+        data = split(load_trajectories(run), validation).to(self.device)
+        latents = Encoder.from_run(run).to(self.device).encode_trajectories(data, masked=False)
+        windows = WindowSampler(data["episode"], self.config.horizon)
+        steps = torch.arange(self.config.horizon + 1, device=self.device)
+
+        def draw() -> TensorDict:
+            rows = windows.starts(self.config.batch_size)[:, None] + steps
+            batch = {"latents": latents[rows], "actions": data["action"][rows[:, :-1]]}
+            return TensorDict(batch, [len(rows)])
+
+        return draw
+
+    def losses(self, batch: TensorDict) -> dict[str, Tensor]:
+        start, targets = batch["latents"][:, 0], batch["latents"][:, 1:]
+        mean, std = self.unroll(start, batch["actions"])
+        # L = -(1/M) Σ_m Σ_h ρ^(h-1) log N(z_{t+h}; μ_m, σ_m²)
+        nll = ((targets - mean) / std).square() / 2 + std.log() + math.log(2 * math.pi) / 2
+        weights = self.config.decay ** torch.arange(targets.shape[1], device=targets.device)
+        return {
+            "loss": (nll.sum(-1) * weights).sum(-1).mean(),
+            "error": (mean.detach().mean(0) - targets).norm(dim=-1).mean(),
+            "error_of_standing_still": (start[:, None] - targets).norm(dim=-1).mean(),
+        }

@@ -1,0 +1,207 @@
+"""The stages of a run, in order."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from lightning import seed_everything
+
+from mirage_tl.agent import Agent
+from mirage_tl.artifacts import write_text
+from mirage_tl.config import RunConfig
+from mirage_tl.data.exploration import explore
+from mirage_tl.data.trajectories import load_trajectories
+from mirage_tl.envs.maze import Maze
+from mirage_tl.errors import InputError
+from mirage_tl.evaluation.plots import draw_run
+from mirage_tl.evaluation.score import evaluate, headline, summarise
+from mirage_tl.graph.build import build_graph, graph_from_tensors
+from mirage_tl.graph.imagination import imagine_edges
+from mirage_tl.models.encoder import Encoder
+from mirage_tl.models.forward import ForwardModel
+from mirage_tl.models.inverse import InverseModel
+from mirage_tl.models.ppo import PPO, Explorer
+from mirage_tl.runs import STAGES, Run
+from mirage_tl.training import Stopwatch, check_trainer_flags, train_stage
+
+METRICS, PICTURE = "metrics.json", "routes.png"
+_LOCK = ".lock"
+_COSMETIC = ("trainer.enable_progress_bar", "trainer.log_every_n_steps")
+
+
+def default_folder(name: str, config: RunConfig) -> Path:
+    """A folder of its own for each config, so that the same command finds its own run again."""
+    digest = hashlib.sha256(json.dumps(_identity(config), sort_keys=True).encode()).hexdigest()
+    return Path("lightning_logs") / f"{name}-seed{config.seed}-{digest[:8]}"
+
+
+def run_pipeline(config: RunConfig, folder: Path) -> dict[str, Any]:
+    """Runs the stages that the folder does not have yet, and returns the score."""
+    run = Run(folder, config)
+    device = check_trainer_flags(config.trainer)
+    if config.env.backend == "mujoco" and device.type != "cpu":
+        raise InputError("env.backend=mujoco runs on the CPU: set trainer.accelerator=cpu")
+    data = None
+    if config.data is not None and not run.has("trajectories"):
+        data = Run.open_data(config.data)
+        run.check_data_from(data)
+
+    with _claim(run):
+        pipeline = _Pipeline(run, device, data)
+        for stage, build in pipeline.stages().items():
+            if not run.has(stage):
+                seed_everything(run.seed_for(stage), verbose=False)
+                build()
+        if not (folder / METRICS).is_file():
+            pipeline.score()
+        try:
+            return json.loads((folder / METRICS).read_bytes())
+        except ValueError:
+            raise InputError(f"{folder / METRICS} is damaged: delete it to score again") from None
+
+
+@contextmanager
+def _claim(run: Run) -> Iterator[None]:
+    """Holds the run's folder, provided that it is empty or holds this very run."""
+    folder = run.folder
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, not a folder")
+    if any(folder.glob("[!.]*")) and not (folder / "config.yaml").is_file():
+        raise InputError(f"{folder} is not empty and holds no run: choose another --out")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"{folder} is in use by another process") from None
+    try:
+        if (folder / "config.yaml").is_file():
+            _check_same_run(run)
+        else:
+            run.describe()
+        yield
+    finally:
+        lock.release()
+
+
+def _check_same_run(run: Run) -> None:
+    theirs, ours = _identity(Run.open(run.folder).config), _identity(run.config)
+    done = [stage for stage in STAGES if run.has(stage)]
+    for stage in done:  # config.yaml may have been edited since
+        settings = run.load(stage).settings
+        if not (stage == "trajectories" and run.config.data):
+            theirs |= {k: v for k, v in _flatten(settings).items() if v != ours.get(k)}
+    changes = [
+        f"{key} is {theirs.get(key)} there and {ours.get(key)} here"
+        for key in sorted(theirs.keys() | ours.keys())
+        if theirs.get(key) != ours.get(key)
+    ]
+    if changes:
+        raise InputError(
+            f"{run.folder} holds another run ({'; '.join(changes[:5])}): choose another --out"
+        )
+    for stage in done:
+        if missing := [source for source in run.load(stage).sources if source not in done]:
+            raise InputError(
+                f"{run.files[missing[0]]} is missing, but {run.files[stage].name} was built from "
+                "it: put it back, or delete the later stages too"
+            )
+    if "policy" not in done and (run.folder / METRICS).is_file():
+        raise InputError(
+            f"{run.files['policy']} is missing, but {METRICS} holds its score: put it back, or "
+            f"delete {METRICS} too"
+        )
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= (
+            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def _identity(config: RunConfig) -> dict[str, Any]:
+    """The settings that make one run differ from another."""
+    settings = _flatten(config.model_dump(mode="json"))
+    return {key: value for key, value in settings.items() if key not in _COSMETIC}
+
+
+class _Pipeline:
+    def __init__(self, run: Run, device: torch.device, data: Run | None) -> None:
+        self.run, self.device, self.data = run, device, data
+        self.progress = run.config.trainer.get("enable_progress_bar") is not False
+
+    def stages(self) -> dict[str, Callable[[], None]]:
+        train = partial(partial, train_stage, self.run)
+        exploring = {"explorer": train(Explorer), "trajectories": self.explore}
+        return {
+            **(exploring if self.run.config.data is None else {"trajectories": self.copy_data}),
+            "encoder": train(Encoder),
+            "graph": self.build_graph,
+            "forward": train(ForwardModel),
+            "inverse": train(InverseModel),
+            "imagination": self.imagine,
+            "policy": train(PPO),
+        }
+
+    def explore(self) -> None:
+        stopwatch, config = Stopwatch(), self.run.config.collect
+        tensors = explore(self.run, self.device, self.progress).to_dict()
+        self.run.save("trajectories", tensors, stopwatch.seconds, config.num_envs * config.steps)
+
+    def copy_data(self) -> None:
+        assert self.data is not None
+        self.run.save("trajectories", self.data.load("trajectories").tensors)
+
+    def build_graph(self) -> None:
+        stopwatch, config = Stopwatch(), self.run.config.graph
+        trajectories = load_trajectories(self.run).to(self.device)
+        encode = partial(
+            Encoder.from_run(self.run).to(self.device).encode_trajectories, trajectories
+        )
+        state_latents = encode(masked=False)
+        latents = encode(masked=True) if config.latents == "masked" else state_latents
+        graph = build_graph(trajectories, latents, state_latents, config)
+        self.run.save("graph", graph.to_dict(), stopwatch.seconds)
+
+    def imagine(self) -> None:
+        stopwatch, run = Stopwatch(), self.run
+        graph = imagine_edges(
+            graph_from_tensors(run.load("graph").tensors).to(self.device),
+            ForwardModel.from_run(run).to(self.device),
+            InverseModel.from_run(run).to(self.device),
+            run.config.imagination,
+            run.config.graph,
+        )
+        run.save("imagination", graph.to_dict(), stopwatch.seconds)
+
+    def score(self) -> None:
+        stopwatch, run, config = Stopwatch(), self.run, self.run.config
+        episodes = evaluate(
+            Agent(run, self.device),
+            config.evaluation.episodes,
+            run.seed_for("evaluation"),
+            config.env.backend,
+            self.progress,
+        )
+        metrics = summarise(episodes)
+        maze = Maze.of(config.env.maze)
+        draw_run(run.folder / PICTURE, maze, run.graph(), episodes, headline(metrics))
+        artifacts = [run.load(stage) for stage in STAGES if run.has(stage)]
+        seconds = {each.kind: each.seconds for each in artifacts} | {
+            "evaluation": stopwatch.seconds
+        }
+        metrics |= {
+            "env_steps": sum(each.env_steps for each in artifacts),
+            "seconds": round(sum(seconds.values()), 1),
+            "stage_seconds": {stage: round(value, 1) for stage, value in seconds.items()},
+        }
+        write_text(run.folder / METRICS, json.dumps(metrics, indent=2) + "\n")

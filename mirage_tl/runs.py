@@ -1,0 +1,146 @@
+"""A run folder: its config, and the artifacts of its stages, checked against one another."""
+
+import json
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch_geometric.data import Data
+
+from mirage_tl.artifacts import FORMAT_VERSION, Artifact, write_text
+from mirage_tl.config import RunConfig, validated
+from mirage_tl.envs.maze import Maze
+from mirage_tl.envs.robots import ROBOTS
+from mirage_tl.errors import InputError, suggestion
+from mirage_tl.graph.build import graph_from_tensors
+from mirage_tl.presets import load_config, to_yaml
+
+SHIPPED = Path(__file__).parent / "agents"
+
+# The stages in order. For each: the config's sections that shape it, and the stages that it reads.
+STAGES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "explorer": (("env", "explorer"), ()),
+    "trajectories": (("env", "collect"), ("explorer",)),
+    "encoder": (("encoder",), ("trajectories",)),
+    "graph": (("graph",), ("trajectories", "encoder")),
+    "forward": (("forward",), ("trajectories", "encoder")),
+    "inverse": (("inverse",), ("trajectories", "encoder", "graph")),
+    "imagination": (("imagination",), ("encoder", "graph", "forward", "inverse")),
+    "policy": (
+        ("env", "planner", "policy"),
+        ("explorer", "encoder", "forward", "inverse", "imagination"),
+    ),
+}
+_LIBRARIES = ("mirage-tl", "torch", "lightning", "torchrl", "mujoco", "mujoco-warp", "gymnasium")
+
+
+class Run:
+    def __init__(self, folder: Path, config: RunConfig) -> None:
+        self.folder = folder
+        self.config = config
+        self.robot = ROBOTS[config.env.robot]
+        self.files = {stage: folder / f"{stage}.pt" for stage in STAGES}
+        self._loaded: dict[str, Artifact] = {}
+
+    @classmethod
+    def open(cls, source: "str | Path | Run") -> "Run":
+        """The run in a folder, or the shipped agent of that name."""
+        if isinstance(source, Run):
+            return source
+        shipped = {config.parent.name: config.parent for config in SHIPPED.glob("*/config.yaml")}
+        folder = Path(source).expanduser()
+        if not (folder / "config.yaml").is_file():
+            if source not in shipped:
+                fault = "has no config.yaml" if folder.is_dir() else "is not a folder"
+                raise InputError(
+                    f"{source} {fault}, so it is no run. As a shipped agent's name, "
+                    + suggestion(str(source), shipped)
+                )
+            folder = shipped[str(source)]
+        return cls(folder, load_config(folder / "config.yaml"))
+
+    @classmethod
+    def open_data(cls, source: str | Path) -> "Run":
+        """A run folder, or a lone trajectories file seen as a run that has nothing else."""
+        path = Path(source).expanduser()
+        if path.is_dir():
+            return cls.open(path)
+        settings = Artifact.load(path, "trajectories").settings
+        run = cls(path, validated(RunConfig, {**settings, "data": str(path)}))
+        run.files["trajectories"] = path
+        return run
+
+    def describe(self) -> None:
+        """Writes the resolved config, and the versions that run it."""
+        versions = {name: version(name) for name in _LIBRARIES}
+        versions |= {"python": platform.python_version(), "format": str(FORMAT_VERSION)}
+        write_text(self.folder / "config.yaml", to_yaml(self.config))
+        write_text(self.folder / "versions.json", json.dumps(versions, indent=2) + "\n")
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The widths that the networks are built for."""
+        return {
+            "observation": self.robot.observation_size,
+            "goal": self.robot.goal_size,
+            "action": self.robot.action_size,
+            "body_state": self.robot.feature_size + 1,
+            "latent": self.config.encoder.latent_size,
+        }
+
+    def seed_for(self, purpose: str, *more: int) -> int:
+        """A seed that is independent of those for other purposes."""
+        entropy = [self.config.seed, *more, *purpose.encode()]
+        return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+    def has(self, stage: str) -> bool:
+        return self.files[stage].is_file()
+
+    def load(self, stage: str) -> Artifact:
+        """A stage's artifact, provided that it was built from the ones that lie beside it."""
+        if stage not in self._loaded:
+            if not self.has(stage):
+                raise InputError(f"{self.folder} has no {stage}.pt: its {stage} stage has not run")
+            artifact = Artifact.load(self.files[stage], stage)
+            for source, fingerprint in artifact.sources.items():
+                if self.has(source) and self.load(source).fingerprint != fingerprint:
+                    raise InputError(
+                        f"{self.files[stage]} was built from another {source} than "
+                        f"{self.files[source]}: they do not belong together"
+                    )
+            self._loaded[stage] = artifact
+        return self._loaded[stage]
+
+    def graph(self) -> Data:
+        """The latent graph, with its imagined edges once that stage has run."""
+        stage = "imagination" if self.has("imagination") or self.has("policy") else "graph"
+        return graph_from_tensors(self.load(stage).tensors)
+
+    def save(
+        self, stage: str, tensors: dict[str, Tensor], seconds: float = 0.0, env_steps: int = 0
+    ) -> None:
+        sources = {name: self.load(name).fingerprint for name in STAGES[stage][1] if self.has(name)}
+        artifact = Artifact(stage, tensors, self.settings(stage), sources, seconds, env_steps)
+        artifact.save(self.files[stage])
+        self._loaded[stage] = artifact
+
+    def settings(self, stage: str) -> dict[str, Any]:
+        return self.config.model_dump(mode="json", include=set(STAGES[stage][0]))
+
+    def check_data_from(self, other: "Run") -> None:
+        """Refuses trajectories that were recorded in another maze or with another robot."""
+        theirs = validated(RunConfig, other.load("trajectories").settings).env
+        ours = self.config.env
+        if (Maze.of(theirs.maze), theirs.robot) != (Maze.of(ours.maze), ours.robot):
+            raise InputError(
+                f"{other.files['trajectories']} was recorded with the {theirs.robot} in the maze "
+                f"{theirs.maze}, but this run has the {ours.robot} in {ours.maze}"
+            )
+
+
+def load_graph(source: str | Path) -> Data:
+    """The latent graph of a run folder or a shipped agent."""
+    return Run.open(source).graph()

@@ -1,0 +1,127 @@
+"""Lightning's `Trainer`, set up for the stages of a run."""
+
+import inspect
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
+from lightning.pytorch.loggers import TensorBoardLogger
+from pydantic import TypeAdapter, ValidationError
+
+from mirage_tl.artifacts import load_tensors
+from mirage_tl.data.module import RunData
+from mirage_tl.errors import InputError, suggestion
+from mirage_tl.models.base import StageModule
+from mirage_tl.runs import Run
+
+# MPS has no float64, which the normalisers sum in, and neither back end runs on it.
+TRAINER_DEFAULTS: dict[str, Any] = {
+    "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
+    "devices": 1,
+    "max_epochs": 1,
+    "log_every_n_steps": 5,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+}
+# The run decides these. Steps and clipping are settings of each stage.
+_RESERVED = {"logger", "callbacks", "plugins", "default_root_dir", "enable_checkpointing"}
+_RESERVED |= {"gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches"}
+_RESERVED |= {"max_epochs", "min_epochs", "barebones", "fast_dev_run", "overfit_batches"}
+_CHECKPOINT_INTERVAL = timedelta(seconds=20)
+
+
+def check_trainer_flags(flags: dict[str, Any]) -> torch.device:
+    """Refuses flags that a run cannot use. Returns the device that they choose."""
+    known = inspect.signature(Trainer.__init__).parameters.keys() - {"self"}
+    for name, value in flags.items():
+        if name not in known:
+            raise InputError(f"unknown setting trainer.{name}: {suggestion(name, known)}")
+        if name in _RESERVED:
+            raise InputError(f"trainer.{name} is set by `run`: it can be changed only for `fit`")
+        try:
+            annotation = inspect.signature(Trainer.__init__).parameters[name].annotation
+            TypeAdapter(annotation, config={"arbitrary_types_allowed": True}).validate_python(
+                value, strict=True
+            )
+        except ValidationError:
+            raise InputError(f"trainer.{name}={value!r}: that is not a value of its type") from None
+    try:
+        trainer = Trainer(**TRAINER_DEFAULTS | flags, logger=False)
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"trainer: {error}") from None
+    if trainer.strategy.launcher is not None:
+        raise InputError("`run` trains on one device: use `fit` to spread a stage over several")
+    return trainer.strategy.root_device
+
+
+class _StageProgress(TQDMProgressBar):
+    """A bar under the stage's name."""
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        super().on_train_epoch_start(trainer, pl_module)
+        self.train_progress_bar.set_description(pl_module.stage)
+
+    def init_validation_tqdm(self) -> Tqdm:
+        return Tqdm(disable=True)
+
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        return dict(trainer.progress_bar_metrics)
+
+
+class Stopwatch(Callback):
+    """The time spent on a stage, that before a resume included."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._start -= state_dict["seconds"]
+
+
+def save_module(run: Run, module: StageModule, seconds: float) -> None:
+    module.check_finite()
+    run.save(module.stage, module.state_dict(), seconds, module.env_steps)
+
+
+def train_stage(run: Run, module_type: type[StageModule]) -> None:
+    """Trains a module and saves it in the run, going on from its checkpoint if it has one."""
+    stage, stopwatch = module_type.stage, Stopwatch()
+    module = module_type(getattr(run.config, stage), run.sizes)
+    checkpoint = run.folder / "checkpoints" / f"{stage}.ckpt"
+    callbacks = [stopwatch, _checkpointing(checkpoint)]
+    # A policy's own rollouts show how it is doing, and the run scores it afterwards.
+    online = not module.automatic_optimization
+    validation = {"limit_val_batches": 0} if online else {"val_check_interval": 0.25}
+    flags = TRAINER_DEFAULTS | validation | run.config.trainer
+    if flags.get("enable_progress_bar") is not False:
+        callbacks.append(_StageProgress(refresh_rate=1 if online else 25))
+    logger = TensorBoardLogger(run.folder, name="logs", version=stage, default_hp_metric=False)
+    trainer = Trainer(**flags, logger=logger, callbacks=callbacks)
+    resume = checkpoint if checkpoint.is_file() else None
+    if resume:
+        load_tensors(resume)  # a clear error if it is damaged
+    trainer.fit(module, datamodule=RunData(str(run.folder)), ckpt_path=resume, weights_only=True)
+    save_module(run, module, stopwatch.seconds)
+    checkpoint.unlink(missing_ok=True)
+
+
+def _checkpointing(path: Path) -> Callback:
+    return ModelCheckpoint(
+        path.parent,
+        path.stem,
+        train_time_interval=_CHECKPOINT_INTERVAL,
+        enable_version_counter=False,
+    )

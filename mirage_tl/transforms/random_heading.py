@@ -1,0 +1,28 @@
+"""Subgoals for exploring, which need no graph."""
+
+import torch
+import torch.nn.functional as F
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from mirage_tl.transforms.base import Observer
+
+_NEAREST, _FARTHEST = 0.5, 3.0  # metres: the range that a planner's subgoals will span
+
+
+class RandomHeading(Observer):
+    """Adds a `subgoal` at a random offset, which is redrawn every `mean_steps` on average."""
+
+    def __init__(self, goal_size: int, mean_steps: int) -> None:
+        super().__init__(["achieved_goal"], {"subgoal": goal_size})
+        self.mean_steps = mean_steps
+
+    def observe(self, tensordict: TensorDictBase, starting: bool) -> dict[str, Tensor]:
+        position = tensordict.get("achieved_goal").float()
+        distance = torch.empty_like(position[..., :1]).uniform_(_NEAREST, _FARTHEST)
+        offset = distance * F.normalize(torch.randn_like(position), dim=-1)
+        if not starting:
+            turning = torch.rand_like(distance) < 1 / self.mean_steps
+            offset = torch.where(turning, offset, self._memory["offset"])
+        self.remember(offset=offset)
+        return {"subgoal": position + offset}
