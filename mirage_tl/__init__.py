@@ -1,5 +1,6 @@
 """Long-horizon goal-conditioned RL by planning over a learned latent graph."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,10 @@ if TYPE_CHECKING:
     from mirage_tl.runs import load_graph
 
 __all__ = ["Agent", "load", "load_graph", "make_env", "transforms"]
+
+# After each parallel operation, torch's OpenMP threads spin for milliseconds on the cores that
+# MuJoCo's threads need next. OpenMP reads this when torch is first imported.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 _HOMES = {"Agent": "agent", "load": "agent", "load_graph": "runs", "make_env": "envs.maze_env"}
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -25,7 +26,7 @@ def main(argv: list[str] | None = None) -> int:
         parser = _parser()
         options, rest = parser.parse_known_args(arguments)
         if options.command == "run":
-            _run(options, _overrides(rest))
+            _run(options, *_config_and_overrides(rest))
         else:
             _evaluate(parser.parse_args(arguments))
     except (MirageError, OSError) as error:
@@ -44,11 +45,12 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="explore, train every stage and score the agent",
+        usage="mirage-tl run [PRESET|FILE.yaml] [options] [key=value ...]",
+        description="The presets are umaze, which is the default, and smoke.",
         epilog="Any setting can follow as graph.nodes=200 or --graph.nodes 200, and any flag of "
         "Lightning's Trainer as --trainer.accelerator cpu. The same command resumes a run.",
         allow_abbrev=False,
     )
-    run.add_argument("config", nargs="?", default="umaze", help="umaze, smoke or a YAML file")
     run.add_argument("--seed", help="seeds every stage (default: 0)")
     run.add_argument("--out", type=Path, help="the run folder (default: under lightning_logs/)")
     run.add_argument("--data", help="a run folder or its trajectories.pt, in place of exploring")
@@ -69,9 +71,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _overrides(words: list[str]) -> list[str]:
-    """`key=value` for each of `key=value`, `--key=value` and `--key value`."""
-    overrides = []
+def _config_and_overrides(words: list[str]) -> tuple[str, list[str]]:
+    """The preset or file, and `key=value` for each `key=value`, `--key=value` and `--key value`."""
+    source, overrides = "umaze", []
+    if words and not words[0].startswith("-") and ("=" not in words[0] or Path(words[0]).is_file()):
+        source, *words = words
     remaining = iter(words)
     for word in remaining:
         if word.startswith("--") and "=" not in word and (value := next(remaining, None)):
@@ -79,7 +83,7 @@ def _overrides(words: list[str]) -> list[str]:
         if "=" not in word:
             raise InputError(f"{word} has no value: settings are written as graph.nodes=200")
         overrides.append(word.removeprefix("--"))
-    return overrides
+    return source, overrides
 
 
 def _quieten_lightning() -> None:
@@ -89,20 +93,15 @@ def _quieten_lightning() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in (
-        ".*Checkpoint directory .* exists and is not empty",
         ".*smaller than the logging interval",
-        "You have overridden `transfer_batch_to_device`",
         ".*LeafSpec.* is deprecated",
     ):
         warnings.filterwarnings("ignore", message)
 
 
-def _run(options: argparse.Namespace, overrides: list[str]) -> None:
+def _run(options: argparse.Namespace, source: str, overrides: list[str]) -> None:
     from mirage_tl.presets import load_config, to_yaml
 
-    source = options.config
-    if "=" in source and not Path(source).is_file():  # the preset was left out
-        source, overrides = "umaze", [source, *overrides]
     if options.seed is not None:
         overrides.append(f"seed={options.seed}")
     if options.data is not None:
@@ -139,6 +138,7 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 
 def _lightning(argv: list[str] | None) -> None:
+    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # about Lightning's calls
     _quieten_lightning()
     from mirage_tl.lightning_cli import StageCLI
 

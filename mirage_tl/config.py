@@ -99,7 +99,7 @@ class EncoderConfig(TrainingConfig):
 
 
 class ForwardConfig(TrainingConfig):
-    steps: Count = 600
+    steps: Count = 1000
     batch_size: Count = 128
     members: Count = 5
     """Networks in the ensemble."""
@@ -119,11 +119,11 @@ class InverseConfig(TrainingConfig):
 class PolicyConfig(TrainingConfig):
     steps: Count = 7_000_000
     """Environment steps, over all devices."""
-    batch_size: Count = 1024
+    batch_size: Count = 2048
     learning_rate: Positive = 6e-4
-    muon_learning_rate: Positive = 6e-3
+    muon_learning_rate: Positive = 8e-3
     """Muon's, at the start. It trains the hidden layers' weights, and Adam trains the rest."""
-    num_envs: Count = 512
+    num_envs: Count = 1024
     """Worlds, per device."""
     rollout_steps: Count = 16
     """Steps of each world between updates."""
@@ -137,18 +137,18 @@ class PolicyConfig(TrainingConfig):
     """PPO's ε."""
     max_grad_norm: Positive = 1.0
     """Gradients are scaled down to this norm."""
-    noise: Positive = 0.4
+    noise: Positive = 0.24
     """The actions' standard deviation at the start."""
-    final_noise: Positive = 0.2
+    final_noise: Positive = 0.12
     """It falls linearly to this."""
     goal_bonus: Weight = 1.0
     """The training reward for a goal, beside 1 for each metre of progress."""
-    fall_penalty: Weight = 2.0
+    fall_penalty: Weight = 3.0
     """The cost of a fall at the start. A large one teaches a beginner to stand still."""
-    final_fall_penalty: Weight = 10.0
+    final_fall_penalty: Weight = 15.0
     """It rises linearly to this."""
-    tilt_penalty: Weight = 0.0
-    """The cost, each step, of 1 - cos(tilt)."""
+    effort_penalty: Weight = 0.025
+    """The cost of an action's squared norm. It leads to a faster gait that falls less."""
     exact_share: Fraction = 0.08
     """The last share of the steps, which runs on the exact physics. The rest runs on Euler."""
     warm_start: bool = True
@@ -165,10 +165,13 @@ class PolicyConfig(TrainingConfig):
 
 
 class ExplorerConfig(PolicyConfig):
-    steps: Count = 1_200_000
+    steps: Count = 800_000
+    batch_size: Count = 1024
+    num_envs: Count = 512
+    muon_learning_rate: Positive = 6e-3
     final_learning_rate_ratio: Fraction = 1.0
-    noise: Positive = 0.45
-    final_noise: Positive = 0.4
+    noise: Positive = 0.28
+    final_noise: Positive = 0.24
     goal_bonus: Weight = 0.0
     fall_penalty: Weight = 1.0
     final_fall_penalty: Weight = 1.0
@@ -198,9 +201,9 @@ class GraphConfig(Section):
     """Keep an edge only in the direction in which it was walked."""
     weights: Literal["distance", "unit"] = "distance"
     """An edge costs the distance between its nodes' mean positions, or 1."""
-    clearance: Positive = 1.0
+    clearance: Positive = 1.5
     """A node's exposure is the share of the space within this many metres that no data reached."""
-    exposure_cost: Weight = 4.0
+    exposure_cost: Weight = 8.0
     """Distances are multiplied by 1 + this x exposure, which keeps routes off the walls."""
 
 
@@ -211,6 +214,8 @@ class ImaginationConfig(Section):
     """Join disconnected parts of the graph with the inverse model's waypoints."""
     samples: Count = 32
     """Action sequences rolled out from each node."""
+    steps: Count = 6
+    """The length of each."""
     min_votes: Count = 3
     """A forward edge is kept if it is imagined this many times."""
     cost: Positive = 3.0
@@ -220,7 +225,7 @@ class ImaginationConfig(Section):
 class PlannerConfig(Section):
     mode: Literal["lookahead", "threshold"] = "lookahead"
     """Aim a fixed way along the route at every step, or hold each subgoal (Algorithm 1)."""
-    lookahead: Positive = 2.0
+    lookahead: Positive = 1.75
     """Metres along the route to the subgoal."""
     threshold: Positive = 0.25
     """δ: the distance in latent space within which a subgoal is reached."""

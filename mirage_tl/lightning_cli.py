@@ -12,7 +12,7 @@ from mirage_tl.data.module import RunData
 from mirage_tl.errors import InputError
 from mirage_tl.models.base import StageModule
 from mirage_tl.runs import STAGES, Run
-from mirage_tl.training import TRAINER_DEFAULTS, Stopwatch, save_module
+from mirage_tl.training import TRAINER_DEFAULTS, Checkpointer, Stopwatch, save_module
 
 
 class StageCLI(LightningCLI):
@@ -28,7 +28,7 @@ class StageCLI(LightningCLI):
             subclass_mode_model=True,
             args=args,
             parser_kwargs={"parser_mode": "omegaconf+", "prog": "mirage-tl"},
-            trainer_defaults=TRAINER_DEFAULTS,
+            trainer_defaults=TRAINER_DEFAULTS | {"callbacks": [Checkpointer()]},
             seed_everything_default=0,
             save_config_kwargs={"config_filename": "lightning.yaml", "overwrite": True},
             auto_configure_optimizers=False,
@@ -63,11 +63,13 @@ class StageCLI(LightningCLI):
                 ) from None
         elif self.subcommand != "fit":  # the module to score is then the run's own
             self.model = type(module).from_run(run)
+
+    def before_fit(self) -> None:
         self._stopwatch = Stopwatch()
 
     def after_fit(self) -> None:
         log_dir, stage, source = self.trainer.log_dir, self.model.stage, self.datamodule.run
-        if not self.trainer.is_global_zero or self.trainer.fast_dev_run:
+        if not self.trainer.is_global_zero or self._get(self.config, "trainer").fast_dev_run:
             return
         folder = _free_folder(Path(log_dir or "."))
         run = Run(folder, source.config.model_copy(update={stage: self.model.config}))

@@ -23,6 +23,7 @@ from mirage_tl.evaluation.plots import draw_run
 from mirage_tl.evaluation.score import evaluate, headline, summarise
 from mirage_tl.graph.build import build_graph, graph_from_tensors
 from mirage_tl.graph.imagination import imagine_edges
+from mirage_tl.models.base import StageModule
 from mirage_tl.models.encoder import Encoder
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.models.inverse import InverseModel
@@ -120,7 +121,7 @@ def _check_same_run(run: Run) -> None:
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= (
             _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
@@ -140,7 +141,9 @@ class _Pipeline:
         self.progress = run.config.trainer.get("enable_progress_bar") is not False
 
     def stages(self) -> dict[str, Callable[[], None]]:
-        train = partial(partial, train_stage, self.run)
+        def train(module: type[StageModule]) -> Callable[[], None]:
+            return partial(train_stage, self.run, module)
+
         exploring = {"explorer": train(Explorer), "trajectories": self.explore}
         return {
             **(exploring if self.run.config.data is None else {"trajectories": self.copy_data}),

@@ -64,10 +64,10 @@ class Run:
 
     @classmethod
     def open_data(cls, source: str | Path) -> "Run":
-        """A run folder, or a lone trajectories file seen as a run that has nothing else."""
+        """As `open`, or a lone trajectories file seen as a run that has nothing else."""
         path = Path(source).expanduser()
-        if path.is_dir():
-            return cls.open(path)
+        if path.is_dir() or not (path.is_file() or path.suffix):
+            return cls.open(source)
         settings = Artifact.load(path, "trajectories").settings
         run = cls(path, validated(RunConfig, {**settings, "data": str(path)}))
         run.files["trajectories"] = path

@@ -1,17 +1,19 @@
 """Lightning's `Trainer`, set up for the stages of a run."""
 
 import inspect
+import signal
 import time
-from datetime import timedelta
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from pydantic import TypeAdapter, ValidationError
 
 from mirage_tl.artifacts import load_tensors
@@ -33,7 +35,7 @@ TRAINER_DEFAULTS: dict[str, Any] = {
 _RESERVED = {"logger", "callbacks", "plugins", "default_root_dir", "enable_checkpointing"}
 _RESERVED |= {"gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches"}
 _RESERVED |= {"max_epochs", "min_epochs", "barebones", "fast_dev_run", "overfit_batches"}
-_CHECKPOINT_INTERVAL = timedelta(seconds=20)
+_CHECKPOINT_SECONDS = 15.0
 
 
 def check_trainer_flags(flags: dict[str, Any]) -> torch.device:
@@ -91,6 +93,27 @@ class Stopwatch(Callback):
         self._start -= state_dict["seconds"]
 
 
+class Checkpointer(Callback):
+    """Keeps one recent checkpoint, to resume from: by default `recent.ckpt` among the logs.
+
+    `ModelCheckpoint` ignores its time interval under manual optimisation, which PPO uses.
+    """
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._saved = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        due = time.monotonic() - self._saved > _CHECKPOINT_SECONDS or trainer.received_sigterm
+        if trainer.strategy.broadcast(due) and not trainer.is_last_batch:
+            path = self._path or Path(trainer.log_dir or ".", "checkpoints", "recent.ckpt")
+            partial = path.with_suffix(".partial")
+            trainer.save_checkpoint(partial)
+            if trainer.is_global_zero:
+                partial.replace(path)
+            self._saved = time.monotonic()
+
+
 def save_module(run: Run, module: StageModule, seconds: float) -> None:
     module.check_finite()
     run.save(module.stage, module.state_dict(), seconds, module.env_steps)
@@ -101,7 +124,7 @@ def train_stage(run: Run, module_type: type[StageModule]) -> None:
     stage, stopwatch = module_type.stage, Stopwatch()
     module = module_type(getattr(run.config, stage), run.sizes)
     checkpoint = run.folder / "checkpoints" / f"{stage}.ckpt"
-    callbacks = [stopwatch, _checkpointing(checkpoint)]
+    callbacks = [stopwatch, Checkpointer(checkpoint)]
     # A policy's own rollouts show how it is doing, and the run scores it afterwards.
     online = not module.automatic_optimization
     validation = {"limit_val_batches": 0} if online else {"val_check_interval": 0.25}
@@ -109,19 +132,13 @@ def train_stage(run: Run, module_type: type[StageModule]) -> None:
     if flags.get("enable_progress_bar") is not False:
         callbacks.append(_StageProgress(refresh_rate=1 if online else 25))
     logger = TensorBoardLogger(run.folder, name="logs", version=stage, default_hp_metric=False)
-    trainer = Trainer(**flags, logger=logger, callbacks=callbacks)
+    trainer = Trainer(**flags, logger=logger, callbacks=callbacks, enable_checkpointing=False)
     resume = checkpoint if checkpoint.is_file() else None
     if resume:
         load_tensors(resume)  # a clear error if it is damaged
-    trainer.fit(module, datamodule=RunData(str(run.folder)), ckpt_path=resume, weights_only=True)
-    save_module(run, module, stopwatch.seconds)
-    checkpoint.unlink(missing_ok=True)
-
-
-def _checkpointing(path: Path) -> Callback:
-    return ModelCheckpoint(
-        path.parent,
-        path.stem,
-        train_time_interval=_CHECKPOINT_INTERVAL,
-        enable_version_counter=False,
-    )
+    with suppress(SIGTERMException):  # it would end the process as if all had gone well
+        trainer.fit(module, RunData(str(run.folder)), ckpt_path=resume, weights_only=True)
+        save_module(run, module, stopwatch.seconds)
+        checkpoint.unlink(missing_ok=True)
+    if trainer.received_sigterm:
+        raise SystemExit(128 + signal.SIGTERM)

@@ -30,7 +30,7 @@ def from_rollout(rollout: TensorDict) -> TensorDict:
     # Each step gives its state, and an episode's last step also gives the state that it led to.
     final = after.select("observation", "achieved_goal")
     final["action"] = torch.zeros_like(rollout["action"])
-    rows = torch.stack([rollout.select(*final.keys()), final], dim=2)
+    rows: TensorDict = torch.stack([rollout.select(*final.keys()), final], dim=2)
     present = torch.stack([kept, last], dim=2)
     ends = torch.stack([torch.zeros_like(last), last], dim=2)[present].long()
     return rows[present].set("episode", ends.cumsum(0) - ends)

@@ -22,7 +22,7 @@ class Maze:
     rows: tuple[str, ...]
 
     def __post_init__(self) -> None:
-        if not self.rows or max(len(self.rows), len(self.rows[0])) > MAX_SIDE:
+        if not any(self.rows) or max(len(self.rows), len(self.rows[0])) > MAX_SIDE:
             raise InputError(f"a maze has 1 to {MAX_SIDE} rows and columns")
         for number, row in enumerate(self.rows, start=1):
             if stray := set(row) - {WALL, FLOOR}:

@@ -29,12 +29,8 @@ class Robot(ABC):
         """The path of the model, with a floor and no walls."""
 
     @abstractmethod
-    def uprightness(self, observation: Tensor) -> Tensor:
-        """[..., 1]: the cosine of the body's tilt."""
-
     def has_fallen(self, observation: Tensor) -> Tensor:
         """[..., 1]"""
-        return self.uprightness(observation) < 0
 
     @abstractmethod
     def to_body_frame(self, observation: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,7 +67,10 @@ class Ant(Robot):
     def mjcf(self) -> str:
         return str(files("gymnasium") / "envs/mujoco/assets/ant.xml")
 
-    def uprightness(self, observation: Tensor) -> Tensor:
+    def has_fallen(self, observation: Tensor) -> Tensor:
+        return self._cosine_of_tilt(observation) < 0
+
+    def _cosine_of_tilt(self, observation: Tensor) -> Tensor:
         return 1 - 2 * observation[..., 2:4].square().sum(-1, keepdim=True)
 
     def to_body_frame(self, observation: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,7 +78,7 @@ class Ant(Robot):
             (1, 4, 8, 3, 3, 8), dim=-1
         )
         w, x, y, z = quaternion.split(1, dim=-1)
-        yaw = torch.atan2(w * z + x * y, 0.5 - y * y - z * z)
+        yaw = 2 * torch.atan2(z, w)  # the twist about the vertical, which favours no leg
         bearing = torch.atan2(offset[..., 1:], offset[..., :1]) - yaw
         turns = (bearing / (math.pi / 2)).round()
         turn = turns * (math.pi / 2)
@@ -96,7 +95,7 @@ class Ant(Robot):
         joint, sign = joint[symmetry[..., 0]], sign[symmetry[..., 0]]
         features = [
             height,
-            self.uprightness(observation),
+            self._cosine_of_tilt(observation),
             linear[..., 2:],
             angular[..., 2:],
             cos[..., :3] * along + sin[..., :3] * across,

@@ -63,7 +63,7 @@ class WarpPhysics:
                         self._advance()  # recorded, not run
                     self._graph = capture.graph
         diverged = (self._flags & int(mjw.OverflowType.BADQACC)).bool()
-        diverged |= ~self.qpos.isfinite().all(-1)
+        diverged |= ~(self.qpos.isfinite().all(-1) & self._control.isfinite().all(-1))
         # A diverged world may touch everything at once; it is thrown away, so that is no loss.
         dropped = (self._flags & _DROPPED).masked_fill(diverged, 0).max()
         self._dropped = torch.maximum(self._dropped, dropped)

@@ -43,7 +43,7 @@ def _draw_graph(axes: Axes, graph: Data) -> None:
         segments = graph.pos[graph.edge_index.T[chosen]].tolist()
         label = f"{len(segments)} {label} edges"
         axes.add_collection(LineCollection(segments, colors=colour, linewidths=0.5, label=label))
-    axes.scatter(*graph.pos.T, s=4, color="black", zorder=3)
+    axes.plot(*graph.pos.T, "k.", markersize=3)
     axes.set_title(f"Latent graph: {graph.num_nodes} nodes")
     axes.legend(loc="upper center", ncols=2, fontsize=8, borderaxespad=0.2)
 
@@ -53,8 +53,8 @@ def _draw_routes(axes: Axes, episodes: TensorDict) -> None:
         targets, leg = torch.unique_consecutive(episode["targets"], dim=0, return_inverse=True)
         route, colour = episode["positions"][leg < _GOALS_SHOWN], f"C{number}"
         axes.plot(*route.T, color=colour, linewidth=1.2)
-        axes.scatter(*route[0], color=colour, label="start" if number == 0 else None)
+        axes.plot(*route[0], "o", color=colour, label="start" if number == 0 else None)
         label = "goal" if number == 0 else None
-        axes.scatter(*targets[:_GOALS_SHOWN].T, color=colour, marker="*", s=130, label=label)
+        axes.plot(*targets[:_GOALS_SHOWN].T, "*", color=colour, markersize=12, label=label)
     axes.set_title(f"Routes to the first {_GOALS_SHOWN} goals of the first episodes")
     axes.legend(loc="upper center", ncols=2, fontsize=8, borderaxespad=0.2)

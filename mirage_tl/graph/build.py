@@ -86,10 +86,10 @@ def exposure(points: Tensor, visited: Tensor, radius: float) -> Tensor:
     def cell(positions: Tensor) -> Tensor:
         return (((positions - origin) / size).long() * strides).sum(-1)
 
-    axis = torch.arange(-_EXPOSURE_CELLS, _EXPOSURE_CELLS + 1, device=points.device).float()
+    axis = torch.arange(-_EXPOSURE_CELLS, _EXPOSURE_CELLS + 1, device=points.device)
     offsets = torch.cartesian_prod(*[axis] * points.shape[1]).view(-1, points.shape[1])
-    offsets = size * offsets[offsets.norm(dim=-1) <= _EXPOSURE_CELLS]
-    return 1 - torch.isin(cell(points[:, None] + offsets), cell(visited).unique()).float().mean(1)
+    disc = (offsets[offsets.square().sum(-1) <= _EXPOSURE_CELLS**2] * strides).sum(-1)
+    return 1 - torch.isin(cell(points)[:, None] + disc, cell(visited).unique()).float().mean(1)
 
 
 def graph_from_tensors(tensors: dict[str, Tensor]) -> Data:

@@ -12,12 +12,15 @@ from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import shortest_paths
 
 _ROLLOUTS_AT_ONCE = 4096
-_BRIDGE_ROUNDS = 16  # of the forward model's horizon
-_BRIDGE_SAMPLES = 16
+_BRIDGE_ROUNDS = 8
+_BRIDGE_STEPS = 10
+_BRIDGE_SAMPLES = 80
 
 
 class Forward(Protocol):
-    def imagine(self, latent: Tensor, samples: int, generator: torch.Generator) -> Tensor:
+    def imagine(
+        self, latent: Tensor, samples: int, steps: int, generator: torch.Generator
+    ) -> Tensor:
         """[n, samples, steps, latent]: where random actions lead from [n, latent]."""
 
 
@@ -32,15 +35,16 @@ def inverse_route(graph: Data, model: Inverse, start: Tensor, goal: Tensor) -> T
 
 
 def forward_route(graph: Data, model: Forward, start: Tensor, goal: Tensor) -> Tensor:
-    """As `inverse_route`, by shooting: of some rollouts, go on from the one nearest the goal."""
+    """As `inverse_route`, by shooting: of the nodes that rollouts pass, go on from the one whose
+    latent is nearest the goal's."""
     generator = torch.Generator(start.device).manual_seed(0)  # plans repeat exactly
-    latent, target = graph.state_x[start], graph.state_x[goal]
-    route = []
+    node, route = start, []
     for _ in range(_BRIDGE_ROUNDS):
-        ends = model.imagine(latent, _BRIDGE_SAMPLES, generator)[:, :, -1]
-        best = (ends - target[:, None]).norm(dim=-1, keepdim=True).argmin(1, keepdim=True)
-        latent = ends.take_along_dim(best, dim=1)[:, 0]
-        route.append(nearest(latent, graph.state_x))
+        latents = model.imagine(graph.state_x[node], _BRIDGE_SAMPLES, _BRIDGE_STEPS, generator)
+        passed = nearest(latents, graph.state_x).flatten(1)
+        best = (graph.x[passed] - graph.x[goal, None]).norm(dim=-1).argmin(1, keepdim=True)
+        node = passed.gather(1, best)[:, 0]
+        route.append(node)
     return torch.stack([*route, goal], dim=1)
 
 
@@ -70,7 +74,7 @@ def _forward_edges(graph: Data, model: Forward, config: ImaginationConfig) -> Te
     links = []
     nodes = torch.arange(graph.num_nodes, device=device)
     for start in nodes.split(max(1, _ROLLOUTS_AT_ONCE // config.samples)):
-        latents = model.imagine(graph.state_x[start], config.samples, generator)
+        latents = model.imagine(graph.state_x[start], config.samples, config.steps, generator)
         first = start.view(-1, 1, 1).expand(-1, config.samples, 1)
         links.append(_links(torch.cat([first, nearest(latents, graph.state_x)], dim=-1)))
     edges, _, votes = distinct_edges(torch.cat(links, dim=1), graph.num_nodes)

@@ -1,5 +1,6 @@
 """What the modules of all stages share: schedules, logging, and loading from a run."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -15,7 +16,7 @@ from mirage_tl.runs import Run
 Sampler = Callable[[], TensorDict]
 
 
-class StageModule(LightningModule):
+class StageModule(LightningModule, ABC):
     """A stage supplies `sampler`, which says what it learns from, and `losses`."""
 
     stage: ClassVar[str]  # names its artifact, and its section of a run's config
@@ -48,12 +49,13 @@ class StageModule(LightningModule):
     def prepare(self, run: Run) -> None:
         """Takes what it needs from the run before the first training step."""
 
+    @abstractmethod
     def sampler(self, run: Run, validation: bool) -> Sampler:
-        raise NotImplementedError
+        """A function that draws a batch on the module's device."""
 
+    @abstractmethod
     def losses(self, batch: TensorDict) -> dict[str, Tensor]:
         """The `loss` to minimise, and whatever else is worth logging."""
-        raise NotImplementedError
 
     def _logged_loss(self, batch: TensorDict, prefix: str) -> Tensor:
         losses = self.losses(batch)
@@ -119,8 +121,3 @@ class StageModule(LightningModule):
 
     def test_step(self, batch: TensorDict) -> None:
         self._logged_loss(batch, "test")
-
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        return batch  # samplers draw on the module's device

@@ -66,10 +66,6 @@ class Encoder(StageModule):
         inputs = torch.cat([proprioception.masked_fill(flag, 0), position, flag], dim=-1)
         return F.normalize(self.trunk(inputs), dim=-1)
 
-    def encode_goal(self, goal: Tensor) -> Tensor:
-        state = F.pad(goal, (self.sizes["observation"], 0))
-        return self(state, torch.ones((), dtype=torch.bool, device=goal.device))
-
     @torch.no_grad()
     def encode_trajectories(self, trajectories: TensorDict, masked: bool) -> Tensor:
         """[rows, latent], in bounded memory."""

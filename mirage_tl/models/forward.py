@@ -53,15 +53,25 @@ class ForwardModel(StageModule):
         return torch.stack(means, dim=2), torch.stack(stds, dim=2)
 
     @torch.no_grad()
-    def imagine(self, latent: Tensor, samples: int, generator: torch.Generator) -> Tensor:
-        """Where random actions lead from [n, latent], on average over the members.
+    def imagine(
+        self, latent: Tensor, samples: int, steps: int, generator: torch.Generator
+    ) -> Tensor:
+        """Where random actions lead from [n, latent]: [n, samples, steps, latent].
 
-        Returns [n, samples, horizon, latent].
+        The members share the rollouts out, and each step is drawn from its member's Gaussian.
+        Following the means instead would go nowhere: random actions cancel out in them.
         """
-        shape = (len(latent) * samples, self.config.horizon, self.sizes["action"])
-        actions = latent.new_empty(shape).uniform_(-1, 1, generator=generator)
-        means, _ = self.unroll(latent.repeat_interleave(samples, dim=0), actions)
-        return F.normalize(means.mean(0), dim=-1).unflatten(0, (len(latent), samples))
+        members, count = self.config.members, len(latent)
+        each = math.ceil(samples / members)
+        latent = latent.repeat_interleave(each, dim=0).expand(members, -1, -1)
+        path = []
+        for _ in range(steps):
+            action = latent.new_empty(members, count * each, self.sizes["action"])
+            mean, std = self(latent, action.uniform_(-1, 1, generator=generator))
+            latent = F.normalize(torch.normal(mean, std, generator=generator), dim=-1)
+            path.append(latent)
+        paths = torch.stack(path, dim=2).unflatten(1, (count, each))  # [members, n, each, ...]
+        return paths.movedim(0, 2).flatten(1, 2)[:, :samples]
 
     def sampler(self, run: Run, validation: bool) -> Sampler:
         data = split(load_trajectories(run), validation).to(self.device)

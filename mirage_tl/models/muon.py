@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # the quintic that torch.optim.Muon uses
 _ITERATIONS = 5
@@ -30,7 +30,7 @@ class Muon(torch.optim.Optimizer):
     PPO update. This iterates in float32, over all matrices of one shape at once.
     """
 
-    def __init__(self, matrices: Iterable[nn.Parameter], lr: float, momentum: float = 0.9) -> None:
+    def __init__(self, matrices: Iterable[Tensor], lr: float, momentum: float = 0.9) -> None:
         super().__init__(matrices, {"lr": lr, "momentum": momentum})
 
     def step(self, closure: Any = None) -> Any:

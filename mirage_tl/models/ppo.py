@@ -42,7 +42,7 @@ class _Network(nn.Module):
     ) -> None:
         super().__init__()
         self.normaliser, self.scale = normaliser, scale
-        self.layers = mlp(len(normaliser.mean), hidden, outputs, nn.ELU)
+        self.layers = mlp(len(normaliser.mean), hidden, outputs, nn.ReLU)
         *inner, last = (layer for layer in self.layers if isinstance(layer, nn.Linear))
         for layer in (*inner, last):
             nn.init.orthogonal_(layer.weight, gain if layer is last else math.sqrt(2))
@@ -125,7 +125,7 @@ class PPO(StageModule):
         """A training environment. Its last transform is the reward, which ends it at a fall."""
         config = self.config
         reward = ProgressReward(
-            run.robot, config.goal_bonus, config.fall_penalty, config.tilt_penalty
+            run.robot, config.goal_bonus, config.fall_penalty, config.effort_penalty
         )
         env = MazeEnv(run.config.env, num_envs, self.device, stagger=stagger)
         return TransformedEnv(env, self.make_transforms(run)).append_transform(reward)

@@ -2,10 +2,9 @@
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 
 from mirage_tl.envs.robots import Robot
-from mirage_tl.transforms.base import Observer
+from mirage_tl.transforms.base import Observer, Values
 
 _FAR = 3.0  # metres: all subgoals beyond this look alike
 
@@ -23,9 +22,9 @@ class BodyFrame(Observer):
         )
         self.robot = robot
 
-    def observe(self, tensordict: TensorDictBase, starting: bool) -> dict[str, Tensor]:
-        observation = tensordict.get("observation")[..., : self.robot.observation_size].float()
-        offset = tensordict.get("subgoal") - tensordict.get("achieved_goal").float()
+    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
+        observation = inputs.get("observation")[..., : self.robot.observation_size].float()
+        offset = inputs.get("subgoal") - inputs.get("achieved_goal").float()
         features, symmetry = self.robot.to_body_frame(observation, offset)
         distance = offset.norm(dim=-1, keepdim=True).clamp(max=_FAR)
         return {"body_state": torch.cat([features, distance], dim=-1), "symmetry": symmetry.float()}

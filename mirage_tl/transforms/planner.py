@@ -17,7 +17,7 @@ from mirage_tl.models.encoder import Encoder
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.models.inverse import InverseModel
 from mirage_tl.runs import Run
-from mirage_tl.transforms.base import Observer
+from mirage_tl.transforms.base import Observer, Values
 
 _BRIDGES: dict[str, type[InverseModel | ForwardModel]] = {
     "inverse": InverseModel,
@@ -86,11 +86,11 @@ class Planner(Observer):
             planner.bridge = _BRIDGES[config.bridge].from_run(run)
         return planner
 
-    def observe(self, tensordict: TensorDictBase, starting: bool) -> dict[str, Tensor]:
+    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
         size = self.encoder.sizes["observation"]
-        goal = tensordict.get("desired_goal").float()
+        goal = inputs.get("desired_goal").float()
         state = torch.cat(
-            [tensordict.get("observation")[..., :size], tensordict.get("achieved_goal")], dim=-1
+            [inputs.get("observation")[..., :size], inputs.get("achieved_goal")], dim=-1
         ).float()
         # One pass encodes the state, its position alone, and the goal: [..., 3, latent].
         latents = self.encoder(torch.stack([state, state, F.pad(goal, (size, 0))], -2), self.views)
@@ -98,28 +98,27 @@ class Planner(Observer):
         ends = latents[..., 1:, :] if self._masked else latents[..., ::2, :]
         here, target = nearest(ends, self.x).split(1, dim=-1)
 
-        if starting:
-            new_goal = torch.ones_like(here, dtype=torch.bool)
-        else:
-            new_goal = (goal != self._memory["goal"]).any(-1, keepdim=True)
-        self.remember(goal=goal)
+        new_goal = (goal != last.get("goal", torch.nan)).any(-1, keepdim=True)
         where = _Whereabouts(state[..., size:], ends[..., 0, :], here, target, new_goal)
 
         if self.config.mode == "lookahead":
             node = self.aim[target, here]
-            at_goal = node == target
+            plan = {"node": node, "at_goal": node == target}
         else:
-            node, at_goal = self._hold_subgoal(where, starting)
+            plan = self._hold_subgoal(where, last)
+        node, at_goal = plan["node"], plan["at_goal"]
         if not self._connected:
             lost = self.no_path[target, node]
-            waypoint, route_ended = self._cross_gap(where, lost, starting)
-            node = torch.where(lost, waypoint, node)
-            at_goal = torch.where(lost, route_ended, at_goal)
+            plan |= self._cross_gap(where, lost, last)
+            node = torch.where(lost, plan["waypoint"], node)
+            at_goal = torch.where(lost, plan["route_ended"], at_goal)
         return {
             "subgoal": torch.where(at_goal, goal, self.pos[node[..., 0]]),
             "latent": latent,
             "subgoal_latent": torch.where(at_goal, goal_latent, self.x[node[..., 0]]),
             "goal_latent": goal_latent,
+            "goal": goal.clone(),  # the caller may write the next goal into the same tensor
+            **plan,
         }
 
     def _is_near(self, where: _Whereabouts, nodes: Tensor) -> Tensor:
@@ -128,32 +127,27 @@ class Planner(Observer):
             return (self.x[nodes] - where.latent[..., None, :]).norm(dim=-1) < self.config.threshold
         return (self.pos[nodes] - where.position[..., None, :]).norm(dim=-1) < self.config.lookahead
 
-    def _hold_subgoal(self, where: _Whereabouts, starting: bool) -> tuple[Tensor, Tensor]:
+    def _hold_subgoal(self, where: _Whereabouts, last: Values) -> Values:
         """Algorithm 1. The plan Π is the chain of next hops from the node that is held."""
         node, at_goal = self.aim[where.target, where.here], where.here == where.target
-        if not starting:
-            held = self._memory["node"]
+        if last:
+            held = last["node"]
             reached = self._is_near(where, held)
             replan = where.new_goal | self.no_path[where.target, held]
-            passed = self._memory["at_goal"] | (reached & (held == where.target))
+            passed = last["at_goal"] | (reached & (held == where.target))
             held = torch.where(reached, self.aim[where.target, held], held)
             node, at_goal = torch.where(replan, node, held), torch.where(replan, at_goal, passed)
-        self.remember(node=node, at_goal=at_goal)
-        return node, at_goal
+        return {"node": node, "at_goal": at_goal}
 
-    def _cross_gap(
-        self, where: _Whereabouts, lost: Tensor, starting: bool
-    ) -> tuple[Tensor, Tensor]:
-        """The next imagined waypoint of each lost world, and whether its route is used up."""
+    def _cross_gap(self, where: _Whereabouts, lost: Tensor, last: Values) -> Values:
+        """The next imagined `waypoint` of each lost world, and whether its `route_ended`."""
         if self.bridge is None:
-            return where.target, lost
-        if starting:
-            fresh, cursor = lost, torch.zeros_like(where.here)
-            route = where.target
-        else:
-            fresh = lost & (where.new_goal | ~self._memory["lost"])
-            route, cursor = self._memory["route"], self._memory["cursor"].masked_fill(fresh, 0)
-        if starting or fresh.any():
+            return {"waypoint": where.target, "route_ended": lost}
+        fresh, route, cursor = lost, where.target, torch.zeros_like(where.here)
+        if last:
+            fresh = lost & (where.new_goal | ~last["lost"])
+            route, cursor = last["route"], last["cursor"].masked_fill(fresh, 0)
+        if not last or fresh.any():
             imagine: Any = inverse_route if isinstance(self.bridge, InverseModel) else forward_route
             graph = Data(x=self.x, state_x=self.state_x)
             imagined = imagine(graph, self.bridge, where.here[fresh], where.target[fresh])
@@ -164,5 +158,10 @@ class Planner(Observer):
         length = route.shape[-1]
         behind = torch.arange(length, device=route.device) < cursor
         cursor = (behind | self._is_near(where, route)).long().cumprod(-1).sum(-1, keepdim=True)
-        self.remember(route=route, cursor=cursor, lost=lost)
-        return route.gather(-1, cursor.clamp(max=length - 1)), cursor == length
+        return {
+            "waypoint": route.gather(-1, cursor.clamp(max=length - 1)),
+            "route_ended": cursor == length,
+            "lost": lost,
+            "route": route,
+            "cursor": cursor,
+        }

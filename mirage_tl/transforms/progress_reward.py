@@ -11,8 +11,8 @@ class ProgressReward(Transform):
     """Pays the metres gained towards the subgoal that was held at the step's start.
 
     The environment's own reward, which is kept as `task_reward`, is added times `goal_bonus`.
-    A fall costs `fall_penalty` and terminates the episode. Every step costs `tilt_penalty` times
-    1 - cos(tilt).
+    A fall costs `fall_penalty` and terminates the episode. Every step costs `effort_penalty` times
+    the action's squared norm.
     """
 
     def __init__(
@@ -20,13 +20,13 @@ class ProgressReward(Transform):
         robot: Robot,
         goal_bonus: float = 1.0,
         fall_penalty: float = 1.0,
-        tilt_penalty: float = 0.0,
+        effort_penalty: float = 0.0,
     ) -> None:
         super().__init__()
         self.robot = robot
         self.goal_bonus = goal_bonus
         self.fall_penalty = fall_penalty
-        self.tilt_penalty = tilt_penalty
+        self.effort_penalty = effort_penalty
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         subgoal, observation = tensordict.get("subgoal"), next_tensordict.get("observation")
@@ -39,7 +39,7 @@ class ProgressReward(Transform):
             (before - after)
             + self.goal_bonus * next_tensordict.get("reward")
             - self.fall_penalty * fallen
-            - self.tilt_penalty * (1 - self.robot.uprightness(observation))
+            - self.effort_penalty * tensordict.get("action").square().sum(-1, keepdim=True)
         )
         next_tensordict.set("task_reward", next_tensordict.get("reward").float())
         next_tensordict.set("reward", reward.float())

@@ -3,9 +3,8 @@
 import torch
 import torch.nn.functional as F
 from tensordict import TensorDictBase
-from torch import Tensor
 
-from mirage_tl.transforms.base import Observer
+from mirage_tl.transforms.base import Observer, Values
 
 _NEAREST, _FARTHEST = 0.5, 3.0  # metres: the range that a planner's subgoals will span
 
@@ -17,12 +16,11 @@ class RandomHeading(Observer):
         super().__init__(["achieved_goal"], {"subgoal": goal_size})
         self.mean_steps = mean_steps
 
-    def observe(self, tensordict: TensorDictBase, starting: bool) -> dict[str, Tensor]:
-        position = tensordict.get("achieved_goal").float()
+    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
+        position = inputs.get("achieved_goal").float()
         distance = torch.empty_like(position[..., :1]).uniform_(_NEAREST, _FARTHEST)
         offset = distance * F.normalize(torch.randn_like(position), dim=-1)
-        if not starting:
+        if last:
             turning = torch.rand_like(distance) < 1 / self.mean_steps
-            offset = torch.where(turning, offset, self._memory["offset"])
-        self.remember(offset=offset)
-        return {"subgoal": position + offset}
+            offset = torch.where(turning, offset, last["offset"])
+        return {"subgoal": position + offset, "offset": offset}

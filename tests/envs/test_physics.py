@@ -1,0 +1,124 @@
+"""Both back ends, against the stock Gymnasium environment."""
+
+import mujoco
+import numpy as np
+import pytest
+import torch
+
+from mirage_tl import make_env
+from mirage_tl.config import EnvConfig
+from mirage_tl.errors import SimulationError
+from mirage_tl.evaluation.stock import make_stock_env
+
+BACKENDS = ["mujoco", "warp"]  # Warp runs on a GPU if there is one, and else on its CPU device
+
+
+def step(env, action):
+    state = env.fake_tensordict().set("action", torch.as_tensor(action, device=env.device))
+    return env.step(state.exclude("next"))["next"].cpu()
+
+
+def touches_a_wall(stock):
+    kinds = stock.model.geom_type[stock.data.contact.geom]
+    return bool((kinds == mujoco.mjtGeom.mjGEOM_BOX.value).any())
+
+
+def stock_thrown_at_a_wall(seed):
+    stock = make_stock_env(EnvConfig()).unwrapped
+    stock.reset(seed=seed)
+    qpos, qvel = stock.data.qpos.copy(), stock.data.qvel.copy()
+    qpos[:2], qvel[:2] = (4.7, 4.5), (2.0, 1.5)  # into the top right corner
+    stock.ant_env.set_state(qpos, qvel)
+    return stock
+
+
+def copy_state(stock, env):
+    env.physics.qpos[:] = torch.from_numpy(stock.data.qpos)
+    env.physics.qvel[:] = torch.from_numpy(stock.data.qvel)
+
+
+def test_c_mujoco_follows_the_stock_trajectory_without_correction():
+    stock, env = stock_thrown_at_a_wall(0), make_env(backend="mujoco")
+    env.reset()
+    copy_state(stock, env)
+    wall_steps = 0
+    for action in np.random.default_rng(0).uniform(-1, 1, (60, 1, 8)).astype(np.float32):
+        expected, ours = stock.step(action[0])[0], step(env, action)
+        wall_steps += touches_a_wall(stock)
+        np.testing.assert_allclose(ours["observation"][0], expected["observation"][:27], atol=1e-5)
+        np.testing.assert_allclose(ours["achieved_goal"][0], expected["achieved_goal"], atol=1e-5)
+    assert wall_steps >= 3
+
+
+def test_each_warp_step_matches_the_stock_step():
+    """From the same state each time: float32 errors would otherwise grow chaotically."""
+    env = make_env(backend="warp")
+    env.reset()
+    errors, at_wall = [], []
+    for seed in range(3):
+        stock = stock_thrown_at_a_wall(seed)
+        for action in np.random.default_rng(seed).uniform(-1, 1, (30, 1, 8)).astype(np.float32):
+            copy_state(stock, env)
+            expected, ours = stock.step(action[0])[0], step(env, action)
+            errors.append(
+                np.abs(ours["observation"][0].numpy() - expected["observation"][:27]).max()
+            )
+            at_wall.append(touches_a_wall(stock))
+    assert sum(at_wall) >= 5
+    assert max(errors) < 1e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_partial_reset_restarts_only_the_masked_worlds(backend):
+    env, twin = (make_env(num_envs=2, backend=backend, seed=0) for _ in range(2))
+    action = torch.full((2, 8), 0.3)
+    for each in (env, twin):
+        first = each.reset()
+        moved = step(each, action)
+    mask = torch.tensor([[True], [False]])
+    after = env.reset(moved.clone().set("_reset", mask).to(env.device))
+    torch.testing.assert_close(after["observation"][0], first["observation"][0])
+    ours, expected = step(env, action), step(twin, action)
+    for key in ("observation", "achieved_goal", "desired_goal"):
+        torch.testing.assert_close(ours[key][1], expected[key][1], atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours["observation"][0], moved["observation"][0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("fault", ["nan velocity", "huge velocity", "nan action"])
+def test_a_diverged_world_is_counted_hidden_and_reset(backend, fault):
+    env = make_env(num_envs=2, backend=backend)
+    state = env.reset().set("action", torch.zeros(2, 8, device=env.device))
+    if fault == "nan action":
+        state["action"][0, 0] = torch.nan
+    else:
+        env.physics.qvel[0, 7] = torch.nan if fault == "nan velocity" else 1e30
+    transition, state = env.step_and_maybe_reset(state)
+    after = transition["next"]
+    assert after["diverged"][:, 0].tolist() == after["truncated"][:, 0].tolist() == [True, False]
+    assert torch.equal(after["observation"][0], transition["observation"][0])
+
+    later = env.rollout(3, tensordict=state, auto_reset=False)["next"]
+    assert not later["diverged"].any()
+    assert later["observation"].isfinite().all()
+    assert env.divergences == 1
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_integrator_switches_both_ways(backend):
+    env = make_env(backend=backend)
+
+    def first_step(integrator):
+        env.set_integrator(integrator)
+        env.reset()
+        return step(env, torch.full((1, 8), 0.5))["observation"]
+
+    exact, euler, again = map(first_step, ("exact", "euler", "exact"))
+    assert (exact - euler).abs().max() > 0.01
+    torch.testing.assert_close(exact, again, atol=1e-4, rtol=0)
+
+
+def test_warp_overflow_is_an_error():
+    env = make_env(backend="warp", max_constraints=2)  # four ankles start beyond their limits
+    with pytest.raises(SimulationError, match=r"NEFC.*max_constraints"):
+        env.rollout(3)

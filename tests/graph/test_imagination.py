@@ -1,0 +1,87 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch_geometric.data import Data
+
+from mirage_tl.config import GraphConfig, ImaginationConfig
+from mirage_tl.graph.imagination import forward_route, imagine_edges, inverse_route
+from mirage_tl.graph.paths import shortest_paths
+
+
+def line_graph(nodes, edges):
+    """Node i lies at i, in latent space and in the world."""
+    x = torch.arange(nodes).float()[:, None]
+    count = len(edges)
+    return Data(
+        x=x,
+        state_x=x,
+        pos=x,
+        exposure=torch.zeros(nodes),
+        edge_index=torch.tensor(edges, dtype=torch.long).view(-1, 2).T,
+        edge_weight=torch.ones(count),
+        edge_count=torch.ones(count, dtype=torch.long),
+        edge_action=torch.ones(count, 1),
+        imagined=torch.zeros(count, dtype=torch.bool),
+    )
+
+
+class Straight:
+    def imagine(self, start, target):
+        return start[:, None] + torch.linspace(0.25, 1, 4)[:, None] * (target - start)[:, None]
+
+
+class Drift:
+    """The first rollout steps one to the left, and all others one to the right."""
+
+    def imagine(self, latent, samples, steps, generator):
+        moves = torch.tensor([-1.0] + [1.0] * (samples - 1))
+        return latent[:, None, None] + moves[:, None, None]
+
+
+def imagined(graph, directed=True, **settings):
+    config = ImaginationConfig(**settings)
+    return imagine_edges(graph, Drift(), Straight(), config, GraphConfig(directed=directed))
+
+
+def added(graph):
+    return sorted(map(tuple, graph.edge_index.T[graph.imagined].tolist()))
+
+
+def test_forward_imagination_adds_only_new_edges_with_enough_votes():
+    graph = line_graph(4, [(0, 1)])
+    result = imagined(graph, inverse=False, cost=2.5)
+    assert added(result) == [(1, 2), (2, 3)]
+    assert result.edge_weight.tolist() == [1, 2.5, 2.5]
+    assert result.edge_count.tolist() == [1, 0, 0]
+    assert graph.num_edges == 1
+    assert (1, 0) in added(imagined(graph, inverse=False, min_votes=1))
+
+
+def test_inverse_imagination_bridges_at_the_narrowest_gap():
+    graph = line_graph(4, [(0, 1), (1, 0), (2, 3), (3, 2)])
+    assert added(imagined(graph, forward=False)) == [(1, 2), (2, 1)]
+
+
+def test_inverse_imagination_leaves_a_connected_graph_alone():
+    assert added(imagined(line_graph(3, [(0, 1), (1, 2), (2, 0)]), forward=False)) == []
+
+
+@given(st.sets(st.tuples(st.integers(0, 9), st.integers(0, 9)), max_size=12), st.booleans())
+def test_inverse_imagination_connects_any_graph(edges, directed):
+    graph = imagined(line_graph(10, sorted(edges)), directed, forward=False)
+    assert shortest_paths(graph.edge_index, graph.edge_weight, 10)[0].isfinite().all()
+    assert not edges & set(added(graph))
+
+
+@pytest.mark.parametrize(
+    ("route", "model", "expected"),
+    [
+        (inverse_route, Straight(), [[2, 4, 6, 8], [6, 5, 4, 3]]),
+        (forward_route, Drift(), [[1, 2, 3, 4], [6, 5, 4, 3]]),
+    ],
+)
+def test_routes_lead_towards_the_goal_and_end_there(route, model, expected):
+    nodes = route(line_graph(9, []), model, torch.tensor([0, 7]), torch.tensor([8, 3]))
+    assert nodes[:, :4].tolist() == expected
+    assert nodes[:, -1].tolist() == [8, 3]

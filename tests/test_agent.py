@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from torchrl.envs import TransformedEnv
+
+import mirage_tl
+from mirage_tl.config import EnvConfig
+from mirage_tl.errors import InputError
+from mirage_tl.evaluation.score import evaluate, summarise
+from mirage_tl.evaluation.stock import make_stock_env
+from mirage_tl.runs import SHIPPED
+
+
+@pytest.fixture(scope="module")
+def agent():
+    return mirage_tl.load("umaze")
+
+
+@pytest.fixture(scope="module")
+def observation():
+    return make_stock_env(EnvConfig()).reset(seed=0)[0]
+
+
+def test_the_shipped_agent_is_small():
+    assert sum(file.stat().st_size for file in (SHIPPED / "umaze").iterdir()) < 3e6
+
+
+@pytest.mark.parametrize("backend", ["mujoco", "gymnasium"])
+def test_the_shipped_agent_reaches_twelve_goals(agent, backend):
+    metrics = summarise(evaluate(agent, episodes=12, seed=1, backend=backend))
+    assert metrics["goals_mean"] >= 12
+    assert metrics["episodes"] == 12
+
+
+def test_the_shipped_graph_crosses_no_wall():
+    graph = mirage_tl.load_graph("umaze")
+    start, end = graph.pos[graph.edge_index]
+    x, y = torch.lerp(start, end, torch.linspace(0, 1, 50).view(-1, 1, 1)).unbind(-1)
+    assert not ((x < 2) & (y.abs() < 2)).any()
+    assert graph.edge_weight.shape == graph.imagined.shape == (graph.num_edges,)
+
+
+def test_act_gives_the_commands_that_the_environment_transforms_give(agent):
+    env = mirage_tl.make_env("umaze", 4, backend="mujoco", seed=0)
+    env = TransformedEnv(env, agent.make_transforms())
+    rollout = env.rollout(150, agent.actor)
+    assert rollout["next", "reward"].any()  # so goals change on the way
+    agent.reset()
+    for state in rollout.unbind(1):
+        expected = env.transform.inv(state)["action"]
+        np.testing.assert_allclose(agent.act(state.numpy()), expected, atol=1e-5)
+
+
+def test_act_takes_one_or_many_of_either_width(agent, observation):
+    single = agent.act(observation)
+    assert (single.shape, single.dtype) == ((8,), np.float32)
+    assert np.abs(single).max() <= 1
+    narrow = observation | {"observation": observation["observation"][:27].tolist()}
+    np.testing.assert_array_equal(agent.act(narrow), single)
+    batch = {key: np.tile(value, (2, 3, 1)) for key, value in observation.items()}
+    np.testing.assert_allclose(agent.act(batch), np.tile(single, (2, 3, 1)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"observation": np.zeros(29)}, r"\(29,\), not \(27,\) or \(105,\)"),
+        ({"desired_goal": np.zeros((3, 2))}, "desired_goal has the shape"),
+        ({"achieved_goal": [np.nan, 0]}, "achieved_goal holds NaN"),
+    ],
+)
+def test_act_names_a_bad_observation(agent, observation, change, message):
+    with pytest.raises(InputError, match=message):
+        agent.act(observation | change)
+
+
+def test_act_refuses_what_reset_returns_whole(agent, observation):
+    with pytest.raises(InputError, match="dictionary with the keys"):
+        agent.act((observation, {}))
+
+
+def test_an_unknown_agent_is_named():
+    with pytest.raises(InputError, match="did you mean umaze"):
+        mirage_tl.load("u-maze")

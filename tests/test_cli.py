@@ -1,0 +1,227 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import mirage_tl
+from mirage_tl import training
+from mirage_tl.cli import main
+from mirage_tl.models.ppo import PPO
+from mirage_tl.runs import STAGES, Run
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+QUIET = "--trainer.enable_progress_bar=false"
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("[!.]*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def fingerprints(folder):
+    return {stage: Run.open(folder).load(stage).fingerprint for stage in STAGES}
+
+
+def logged(folder, name):
+    return [event.value for event in EventAccumulator(str(folder)).Reload().Scalars(name)]
+
+
+def test_the_smoke_preset_runs_every_stage():
+    command = [sys.executable, "-m", "mirage_tl", "run", "smoke"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "goals an episode" in result.stdout
+    assert "Warning" not in result.stderr
+    (folder,) = Path("lightning_logs").iterdir()
+    metrics = json.loads((folder / "metrics.json").read_text())
+    assert metrics.keys() >= {"goals_mean", "goals_std", "any_goal", "success", "seconds"}
+    assert (metrics["episodes"], metrics["env_steps"]) == (16, 2 * 32768 + 64 * 100)
+    assert list(metrics["stage_seconds"]) == [*STAGES, "evaluation"]
+    assert (folder / "routes.png").read_bytes().startswith(b"\x89PNG")
+    for stage in ("encoder", "forward", "inverse"):
+        losses = logged(folder / "logs" / stage, "val/loss")
+        assert losses[-1] < losses[0]
+    assert logged(folder / "logs/encoder", "val/probe_r2_position")[-1] > 0.9
+    assert logged(folder / "logs/policy", "train/env_steps") == [10240, 20480, 30720]
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, mirage_tl.cli, mirage_tl.presets; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_seed_fixes_the_result(tiny_run, tiny_command):
+    assert main([*tiny_command, "--out", "same"]) == 0
+    assert main([*tiny_command, "--out", "other", "--seed", "1"]) == 0
+    assert fingerprints("same") == fingerprints(tiny_run)
+    assert not set(fingerprints("other").values()) & set(fingerprints(tiny_run).values())
+
+
+def test_the_papers_variants_run_on_another_runs_data(tiny_run, tiny_command):
+    variants = ["graph.latents=full", "--graph.directed", "true", "--graph.weights=unit"]
+    variants += ["inverse.source=trajectories", "planner.mode=threshold", "planner.bridge=forward"]
+    variants += ["imagination.inverse=false", "imagination.forward=false"]
+    assert main([*tiny_command, *variants, "--data", str(tiny_run), "--out", "variant"]) == 0
+    assert not Path("variant/explorer.pt").exists()
+    assert not mirage_tl.load_graph("variant").masked
+    assert mirage_tl.transforms.Planner.from_run("variant").bridge.stage == "forward"
+
+
+def test_a_finished_run_is_left_as_it_is(run_copy, tiny_command):
+    before = contents(run_copy)
+    assert main([*tiny_command, "--out", str(run_copy)]) == 0
+    assert contents(run_copy) == before
+
+
+def test_an_interrupted_stage_goes_on_from_its_checkpoint(tiny_command, monkeypatch):
+    seen, step = [], PPO.training_step
+
+    def interrupted_once(self, batch):
+        if self.stage == "policy":
+            seen.append((self.batches_done, self.normaliser.moments[0, 0].item()))
+            if len(seen) == 3:
+                raise OSError("interrupted")
+        step(self, batch)
+
+    monkeypatch.setattr(training, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(PPO, "training_step", interrupted_once)
+    assert main([*tiny_command, "--out", "run"]) == 1
+    encoder = contents("run")[Path("run/encoder.pt")]
+    assert main([*tiny_command, "--out", "run"]) == 0
+    assert seen == [(done, 256 + 128 * done) for done in (0, 1, 2, 2, 3)]
+    assert contents("run")[Path("run/encoder.pt")] == encoder
+    assert Run.open("run").load("policy").env_steps == 512
+
+
+def test_other_results_are_never_overwritten(run_copy, tiny_command, capsys):
+    Path("notes").mkdir()
+    Path("notes/metrics.json").write_text("mine")
+    before = contents(".")
+    assert main([*tiny_command, "--out", str(run_copy), "graph.nodes=9"]) == 2
+    assert "graph.nodes is 100 there and 9 here" in capsys.readouterr().err
+    assert main([*tiny_command, "--out", "notes"]) == 2
+    assert "not empty" in capsys.readouterr().err
+    assert contents(".") == before
+
+
+def test_an_edited_config_does_not_pass_for_the_finished_run(run_copy, capsys):
+    config = run_copy / "config.yaml"
+    config.write_text(config.read_text().replace("nodes: 100", "nodes: 9"))
+    assert main(["run", str(config), "--out", str(run_copy)]) == 2
+    assert "graph.nodes is 100 there and 9 here" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stage", ["encoder", "policy"])
+def test_a_stage_is_not_rebuilt_under_later_results(run_copy, tiny_command, capsys, stage):
+    (run_copy / f"{stage}.pt").unlink()
+    assert main([*tiny_command, "--out", str(run_copy)]) == 2
+    assert f"{stage}.pt is missing" in capsys.readouterr().err
+
+
+def test_two_processes_cannot_share_a_folder(run_copy, tiny_command, capsys):
+    with FileLock(run_copy / ".lock"):
+        assert main([*tiny_command, "--out", str(run_copy)]) == 2
+    assert "in use" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "umaze", "encoder.windw=3"], "did you mean window"),
+        (["run", "--graph.nodes", "0"], "graph.nodes=0"),
+        (["run", "--seed", "1", "graph.nodes=0"], "graph.nodes=0"),
+        (["run", "umaze", "--graph.nodes"], "has no value"),
+        (["run", "umaze", "--data", "gone.pt"], "gone.pt: no such file"),
+        (["run", "umaze", "--trainer.acelerator", "cpu"], "did you mean accelerator"),
+        (["run", "umaze", "--trainer.accelerator", "abacus"], "abacus"),
+        (["run", "umaze", "--trainer.max_steps", "many"], "trainer.max_steps='many'"),
+        (["run", "umaze", "--trainer.logger", "false"], "set by `run`"),
+        (["run", "umaze", "--trainer.accelerator=cpu", "--trainer.devices=2"], "one device"),
+        (["eval", "nowhere"], "nowhere is not a folder"),
+        (["eval", "umaze", "--episodes", "0"], "episodes=0"),
+    ],
+)
+def test_bad_input_is_named_before_anything_is_written(arguments, message, capsys):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+    assert not list(Path().iterdir())
+
+
+def test_data_from_another_maze_is_refused(tiny_run, capsys):
+    assert main(["run", "smoke", "--data", str(tiny_run), 'env.maze=["####","#..#","####"]']) == 2
+    assert "was recorded with the ant in the maze umaze" in capsys.readouterr().err
+
+
+def test_weights_that_blow_up_are_never_saved(tiny_command, capsys):
+    assert main([*tiny_command, "--out", "run", "encoder.learning_rate=1e30"]) == 1
+    assert "lower encoder.learning_rate" in capsys.readouterr().err
+    assert not Path("run/encoder.pt").exists()
+
+
+def test_eval_repeats_the_runs_score_and_changes_nothing(tiny_run, capsys):
+    before = contents(tiny_run)
+    assert main(["eval", str(tiny_run), "--episodes", "4", "--json"]) == 0
+    stored = json.loads((tiny_run / "metrics.json").read_text())
+    assert json.loads(capsys.readouterr().out).items() <= stored.items()
+    assert contents(tiny_run) == before
+
+
+def lightning(command, stage, data, *arguments):
+    config = CONFIGS / f"{stage}.yaml"
+    return [command, "--config", str(config), "--data.path", str(data), QUIET, *arguments]
+
+
+@pytest.mark.parametrize("stage", ["explorer", "encoder", "forward", "inverse", "policy"])
+def test_fit_validate_and_test_serve_every_module(stage, tiny_run, capsys):
+    before = contents(tiny_run)
+    short = ["--model.config.steps=4", "--model.config.batch_size=32"]
+    if stage in ("explorer", "policy"):
+        short.append("--model.config.num_envs=4")
+    assert main(lightning("fit", stage, tiny_run, *short)) == 0
+    result = Run.open("lightning_logs/version_0/run")
+    assert result.load(stage).settings[stage]["batch_size"] == 32
+    assert result.load(stage).fingerprint != fingerprints(tiny_run)[stage]
+
+    (checkpoint,) = Path("lightning_logs/version_0/checkpoints").glob("epoch*")
+    assert main(lightning("validate", stage, tiny_run, f"--ckpt_path={checkpoint}")) == 0
+    assert "val/loss" in capsys.readouterr().out
+    assert main(lightning("test", stage, tiny_run)) == 0
+    assert "test/loss" in capsys.readouterr().out
+    assert contents(tiny_run) == before
+
+
+def test_fit_takes_a_lone_dataset_and_flags_beat_the_checkpoint(tiny_run):
+    Path("data.pt").write_bytes((tiny_run / "trajectories.pt").read_bytes())
+    settings = ["--model.config.latent_size=5", "--model.config.final_learning_rate_ratio=1"]
+    assert main(lightning("fit", "encoder", "data.pt", *settings, "--trainer.max_steps=2")) == 0
+    (checkpoint,) = Path("lightning_logs/version_0/checkpoints").glob("epoch*")
+    settings += [f"--ckpt_path={checkpoint}", "--model.config.learning_rate=0.25"]
+    settings += ["--trainer.max_steps=4", "--trainer.max_epochs=2"]
+    assert main(lightning("fit", "encoder", "data.pt", *settings)) == 0
+    (checkpoint,) = Path("lightning_logs/version_1/checkpoints").glob("epoch*")
+    stored = torch.load(checkpoint, weights_only=True)
+    assert stored["global_step"] == 4
+    assert stored["optimizer_states"][0]["param_groups"][0]["lr"] == 0.25
+    later = lightning("fit", "forward", "lightning_logs/version_1/run", "--trainer.max_steps=1")
+    assert main(later) == 0
+
+
+@pytest.mark.parametrize("stage", ["encoder", "policy"])
+def test_fit_runs_on_two_processes(stage, tiny_run):
+    arguments = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.strategy=ddp"]
+    arguments += ["--model.config.batch_size=32"]
+    arguments += (
+        ["--model.config.steps=256", "--model.config.num_envs=4"]
+        if stage == "policy"
+        else ["--model.config.steps=4"]
+    )
+    command = [sys.executable, "-m", "mirage_tl", *lightning("fit", stage, tiny_run, *arguments)]
+    subprocess.run(command, check=True, timeout=300)
+    artifact = Run.open("lightning_logs/version_0/run").load(stage)
+    if stage == "policy":  # two rollouts of 64 steps on each rank, after the explorer's 256
+        assert artifact.env_steps == 256
+        assert artifact.tensors["normaliser.moments"][0, 0] == 256 + 256

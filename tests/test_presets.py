@@ -1,0 +1,91 @@
+from pathlib import Path
+
+import pytest
+
+from mirage_tl.config import RunConfig
+from mirage_tl.errors import InputError
+from mirage_tl.presets import load_config, to_yaml
+
+CLEAN = "seed: 3\ngraph:\n  nodes: 50\npolicy:\n  learning_rate: 1e-4\n"
+
+
+def saved(text, encoding="utf-8"):
+    path = Path("my config.yaml")
+    path.write_bytes(text.encode(encoding))
+    return path
+
+
+def test_the_default_preset_is_the_defaults():
+    assert load_config("umaze") == RunConfig()
+
+
+def test_overrides_win_and_reach_interpolations():
+    path = saved("explorer: {hidden: [8]}\npolicy:\n  hidden: ${explorer.hidden}\n")
+    config = load_config(path, ["explorer.hidden=[4,4]", "policy.steps=2e6"])
+    assert (config.policy.hidden, config.policy.steps) == ([4, 4], 2_000_000)
+
+
+def test_a_saved_config_reads_back_the_same():
+    config = load_config("smoke", ['env.maze=["####","#..#","####"]'])
+    config.data = "runs/${odd} é: #1"
+    assert load_config(saved(to_yaml(config))) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [(CLEAN.replace("\n", "\r\n"), "utf-8"), (CLEAN, "utf-8-sig"), (CLEAN + "\n \n", "utf-8")],
+)
+def test_files_as_editors_save_them(text, encoding):
+    config = load_config(saved(text, encoding))
+    assert (config.seed, config.graph.nodes, config.policy.learning_rate) == (3, 50, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("graph.node=5", "unknown setting graph.node: did you mean nodes"),
+        ("polcy.steps=5", "did you mean policy"),
+        ("graph=5", "graph is a group of settings"),
+        ("graph.nodes=-1", "graph.nodes=-1"),
+        ("graph.nodes=100000", "4096"),
+        ("graph.nodes=2.5", "graph.nodes=2.5"),
+        ("graph.nodes=yes", "expected a number"),
+        ("policy.gamma=1.5", "policy.gamma=1.5"),
+        ("encoder.learning_rate=.nan", "finite"),
+        ("planner.mode=astar", "'lookahead' or 'threshold'"),
+        ("policy.batch_size=100000", "more than a rollout holds"),
+        ("policy.hidden=[64]", "differs from explorer.hidden"),
+        ("collect.steps=1", "states collected"),
+        ("forward.horizon=500", "longer than an episode"),
+        ("env.maze=large", "unknown maze 'large'"),
+        ("seed=-1", "seed=-1"),
+        ("policy.hidden=[1,", r"policy.hidden=\[1,"),
+    ],
+)
+def test_a_bad_setting_is_named(override, message):
+    with pytest.raises(InputError, match=message):
+        load_config("umaze", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2\n", "duplicate key seed"),
+        ("graph:\n\tnodes: 5\n", "line 2"),
+        ("- 1\n", "not a list"),
+        ("seed: ${nowhere}\n", "nowhere"),
+        ("seed: !!python/object/apply:os.getpid []\n", "constructor"),
+        ("#" * 200_000, "at most 100000 bytes"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_file_is_named(text, message):
+    with pytest.raises(InputError, match=f"(?s)my config.yaml.*{message}"):
+        load_config(saved(text))
+
+
+def test_a_missing_file_or_preset_is_named():
+    with pytest.raises(InputError, match="did you mean smoke"):
+        load_config("smok")
+    with pytest.raises(InputError, match=r"gone\.yaml: no such config file"):
+        load_config("gone.yaml")
