@@ -117,11 +117,11 @@ class InverseConfig(TrainingConfig):
 
 
 class PolicyConfig(TrainingConfig):
-    steps: Count = 7_000_000
+    steps: Count = 8_000_000
     """Environment steps, over all devices."""
     batch_size: Count = 2048
     learning_rate: Positive = 6e-4
-    muon_learning_rate: Positive = 8e-3
+    muon_learning_rate: Positive = 7e-3
     """Muon's, at the start. It trains the hidden layers' weights, and Adam trains the rest."""
     num_envs: Count = 1024
     """Worlds, per device."""
@@ -143,13 +143,13 @@ class PolicyConfig(TrainingConfig):
     """It falls linearly to this."""
     goal_bonus: Weight = 1.0
     """The training reward for a goal, beside 1 for each metre of progress."""
-    fall_penalty: Weight = 3.0
+    fall_penalty: Weight = 2.0
     """The cost of a fall at the start. A large one teaches a beginner to stand still."""
-    final_fall_penalty: Weight = 15.0
+    final_fall_penalty: Weight = 14.0
     """It rises linearly to this."""
     effort_penalty: Weight = 0.025
     """The cost of an action's squared norm. It leads to a faster gait that falls less."""
-    exact_share: Fraction = 0.08
+    exact_share: Fraction = 0.06
     """The last share of the steps, which runs on the exact physics. The rest runs on Euler."""
     warm_start: bool = True
     """Start from the explorer's networks, if the run has an explorer."""
@@ -165,7 +165,7 @@ class PolicyConfig(TrainingConfig):
 
 
 class ExplorerConfig(PolicyConfig):
-    steps: Count = 800_000
+    steps: Count = 600_000
     batch_size: Count = 1024
     num_envs: Count = 512
     muon_learning_rate: Positive = 6e-3
@@ -197,13 +197,15 @@ class GraphConfig(Section):
     """Cluster the latents of positions alone, or of whole states."""
     iterations: Count = 25
     """Of k-means."""
+    span: Count = 8
+    """An edge joins nodes visited within this many steps. Above 1, routes are straighter."""
     directed: bool = False
     """Keep an edge only in the direction in which it was walked."""
     weights: Literal["distance", "unit"] = "distance"
     """An edge costs the distance between its nodes' mean positions, or 1."""
-    clearance: Positive = 1.5
+    clearance: Positive = 1.25
     """A node's exposure is the share of the space within this many metres that no data reached."""
-    exposure_cost: Weight = 8.0
+    exposure_cost: Weight = 6.0
     """Distances are multiplied by 1 + this x exposure, which keeps routes off the walls."""
 
 

@@ -9,7 +9,7 @@ The graph is a torch-geometric `Data` with
     edge_index   [2, edges]       directed
     edge_weight  [edges]
     edge_count   [edges]          how often the edge was walked in this direction
-    edge_action  [edges, action]  the mean action that walked it
+    edge_action  [edges, action]  the mean action that set out along it
     imagined     [edges]
     masked       []               whether `x` holds the latents of positions alone
 """
@@ -45,16 +45,30 @@ def build_graph(
     )
     graph.exposure = exposure(graph.pos, positions, config.clearance)
 
-    moved = (trajectories["episode"].diff() == 0) & (node.diff() != 0)
-    walked = torch.stack([node[:-1], node[1:]])[:, moved]
+    before, after = _moves(node, trajectories["episode"], config.span)
+    walked = torch.stack([node[before], node[after]])
     candidates = walked if config.directed else torch.cat([walked, walked.flip(0)], dim=1)
     graph.edge_index, edge, _ = distinct_edges(candidates, len(used))
     graph.edge_action, graph.edge_count = cluster_means(
-        trajectories["action"][:-1][moved], edge[: walked.shape[1]], graph.num_edges
+        trajectories["action"][before], edge[: walked.shape[1]], graph.num_edges
     )
     graph.edge_weight = edge_weights(graph, graph.edge_index, config)
     graph.imagined = torch.zeros_like(graph.edge_count, dtype=torch.bool)
     return graph
+
+
+def _moves(node: Tensor, episode: Tensor, span: int) -> tuple[Tensor, Tensor]:
+    """The pairs of rows in one episode, up to `span` steps apart, where the first row is a
+    node's last before it is left, and the second is another node's first."""
+    leaving = ((episode.diff() == 0) & (node.diff() != 0)).nonzero()[:, 0]
+    before, after = [], []
+    for skipped in range(min(span, len(leaving))):
+        first, second = leaving[: len(leaving) - skipped], leaving[skipped:] + 1
+        kept = (second - first <= span) & (episode[first] == episode[second])
+        kept &= node[first] != node[second]
+        before.append(first[kept])
+        after.append(second[kept])
+    return torch.cat([leaving[:0], *before]), torch.cat([leaving[:0], *after])
 
 
 def distinct_edges(edge_index: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tensor]:

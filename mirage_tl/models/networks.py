@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, nn
 
 
-def mlp(
-    inputs: int, hidden: Sequence[int], outputs: int, activation: type[nn.Module] = nn.SiLU
-) -> nn.Sequential:
+def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, after in pairwise([inputs, *hidden]):
-        layers += [nn.Linear(before, after), activation()]
+        layers += [nn.Linear(before, after), nn.SiLU()]
     return nn.Sequential(*layers, nn.Linear(hidden[-1], outputs))
 
 

@@ -42,7 +42,7 @@ class _Network(nn.Module):
     ) -> None:
         super().__init__()
         self.normaliser, self.scale = normaliser, scale
-        self.layers = mlp(len(normaliser.mean), hidden, outputs, nn.ReLU)
+        self.layers = mlp(len(normaliser.mean), hidden, outputs)
         *inner, last = (layer for layer in self.layers if isinstance(layer, nn.Linear))
         for layer in (*inner, last):
             nn.init.orthogonal_(layer.weight, gain if layer is last else math.sqrt(2))

@@ -37,7 +37,7 @@ def edges_of(device="cpu", **settings):
         episode=torch.tensor([0, 0, 0, 0, 1, 1]),
         batch_size=[6],
     ).to(device)
-    config = GraphConfig(**{"nodes": 4, "exposure_cost": 0} | settings)
+    config = GraphConfig(**{"nodes": 4, "span": 1, "exposure_cost": 0} | settings)
     graph = build_graph(data, data["achieved_goal"], data["achieved_goal"], config)
     assert graph.validate()
     assert not graph.imagined.any()
@@ -52,6 +52,11 @@ def test_edges_are_observed_transitions_and_never_cross_an_episodes_end(device):
         (1, 3): [2, 1, 3],
         (7, 3): [4, 1, 5],
     }
+
+
+@pytest.mark.parametrize("span", [2, 50])
+def test_a_longer_span_adds_shortcuts_within_an_episode(span):
+    assert edges_of(directed=True, span=span) == edges_of(directed=True) | {(0, 3): [3, 1, 2]}
 
 
 def test_reversed_edges_have_the_weight_but_no_action():

@@ -1,0 +1,31 @@
+"""The manual's examples run as written."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from mirage_tl.cli import main
+
+ROOT = Path(__file__).parent.parent
+
+
+def blocks(language, *pages):
+    text = "\n".join((ROOT / page).read_text() for page in pages)
+    return re.findall(rf"```{language}\n(.*?)```", text, flags=re.DOTALL)
+
+
+@pytest.mark.parametrize("code", blocks("python", "docs/python.md"), ids=lambda code: code[-30:])
+def test_python_examples(code, capsys):
+    exec(code, {})
+    assert capsys.readouterr().out
+
+
+def test_command_examples():
+    Path("configs").symlink_to(ROOT / "configs")
+    commands = "".join(blocks("sh", "docs/usage.md")).splitlines()
+    commands.remove("mirage-tl run umaze --seed 1")  # the full recipe
+    assert len(commands) >= 7
+    for command in commands:
+        assert main(shlex.split(command)[1:]) == 0, command
