@@ -32,6 +32,10 @@ Widths = Annotated[list[Count], Field(min_length=1)]
 Backend = Literal["mujoco", "warp"]
 
 MAX_NODES = 4096  # the planner holds nodes x nodes tables
+MAX_WORLDS = 2**17
+MAX_EPISODES = 2**14  # they are played at once, and their routes are kept
+MAX_STATES = 20_000_000  # they are held in memory, with their latents
+Worlds = Annotated[Count, Field(le=MAX_WORLDS)]
 
 
 class Section(BaseModel):
@@ -123,7 +127,7 @@ class PolicyConfig(TrainingConfig):
     learning_rate: Positive = 6e-4
     muon_learning_rate: Positive = 7e-3
     """Muon's, at the start. It trains the hidden layers' weights, and Adam trains the rest."""
-    num_envs: Count = 1024
+    num_envs: Worlds = 1024
     """Worlds, per device."""
     rollout_steps: Count = 16
     """Steps of each world between updates."""
@@ -167,7 +171,7 @@ class PolicyConfig(TrainingConfig):
 class ExplorerConfig(PolicyConfig):
     steps: Count = 600_000
     batch_size: Count = 1024
-    num_envs: Count = 512
+    num_envs: Worlds = 512
     muon_learning_rate: Positive = 6e-3
     final_learning_rate_ratio: Fraction = 1.0
     noise: Positive = 0.28
@@ -182,7 +186,7 @@ class ExplorerConfig(PolicyConfig):
 
 
 class CollectConfig(Section):
-    num_envs: Count = 256
+    num_envs: Worlds = 256
     """Worlds that explore at once."""
     steps: Count = 400
     """Steps of each world. An episode ends at a fall or at the time limit."""
@@ -236,7 +240,7 @@ class PlannerConfig(Section):
 
 
 class EvaluationConfig(Section):
-    episodes: Count = 256
+    episodes: Annotated[Count, Field(le=MAX_EPISODES)] = 256
     """Episodes to score."""
 
 
@@ -272,6 +276,8 @@ class RunConfig(Section):
             raise ValueError(
                 f"graph.nodes ({self.graph.nodes}) is more than the {states} states collected"
             )
+        if states > MAX_STATES:
+            raise ValueError(f"collect.num_envs x collect.steps must be at most {MAX_STATES}")
         if self.collect.num_envs < 2:
             raise ValueError("collect.num_envs must be at least 2, to hold an episode out")
         steps = min(self.collect.steps, self.env.episode_steps)

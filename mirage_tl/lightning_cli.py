@@ -12,7 +12,13 @@ from mirage_tl.data.module import RunData
 from mirage_tl.errors import InputError
 from mirage_tl.models.base import StageModule
 from mirage_tl.runs import STAGES, Run
-from mirage_tl.training import TRAINER_DEFAULTS, Checkpointer, Stopwatch, save_module
+from mirage_tl.training import (
+    TRAINER_DEFAULTS,
+    Checkpointer,
+    Stopwatch,
+    check_precision,
+    save_module,
+)
 
 
 class StageCLI(LightningCLI):
@@ -47,6 +53,7 @@ class StageCLI(LightningCLI):
         """Lightning would let the checkpoint's settings override the command line's, silently."""
 
     def after_instantiate_classes(self) -> None:
+        check_precision(self.trainer)
         run, module = self.datamodule.run, self.model
         for stage in STAGES[module.stage][1]:
             if run.has(stage):

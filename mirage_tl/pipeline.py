@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 from lightning import seed_everything
 
 from mirage_tl.agent import Agent
-from mirage_tl.artifacts import write_text
-from mirage_tl.config import RunConfig
+from mirage_tl.artifacts import Artifact, write_text
+from mirage_tl.config import EnvConfig, RunConfig, validated
 from mirage_tl.data.exploration import explore
 from mirage_tl.data.trajectories import load_trajectories
 from mirage_tl.envs.maze import Maze
@@ -48,10 +48,7 @@ def run_pipeline(config: RunConfig, folder: Path) -> dict[str, Any]:
     device = check_trainer_flags(config.trainer)
     if config.env.backend == "mujoco" and device.type != "cpu":
         raise InputError("env.backend=mujoco runs on the CPU: set trainer.accelerator=cpu")
-    data = None
-    if config.data is not None and not run.has("trajectories"):
-        data = Run.open_data(config.data)
-        run.check_data_from(data)
+    data = _given_data(run)
 
     with _claim(run):
         pipeline = _Pipeline(run, device, data)
@@ -65,6 +62,27 @@ def run_pipeline(config: RunConfig, folder: Path) -> dict[str, Any]:
             return json.loads((folder / METRICS).read_bytes())
         except ValueError:
             raise InputError(f"{folder / METRICS} is damaged: delete it to score again") from None
+
+
+def _given_data(run: Run) -> Artifact | None:
+    """The trajectories that the config points to, provided that this run can learn from them."""
+    config = run.config
+    if config.data is None or (run.has("trajectories") and not Path(config.data).exists()):
+        return None  # a run that has its copy goes on without the original
+    data = Run.open_data(config.data).load("trajectories")
+    theirs, ours = validated(EnvConfig, data.settings["env"]), config.env
+    if (Maze.of(theirs.maze), theirs.robot) != (Maze.of(ours.maze), ours.robot):
+        raise InputError(
+            f"{config.data} was recorded with the {theirs.robot} in the maze {theirs.maze}, but "
+            f"this run has the {ours.robot} in {ours.maze}"
+        )
+    if config.graph.nodes > (states := len(data.tensors["episode"])):
+        raise InputError(f"graph.nodes is more than the {states} states in {config.data}")
+    if run.has("trajectories") and run.load("trajectories").fingerprint != data.fingerprint:
+        raise InputError(
+            f"{config.data} has changed since {run.folder} began: choose another --out"
+        )
+    return data
 
 
 @contextmanager
@@ -136,7 +154,7 @@ def _identity(config: RunConfig) -> dict[str, Any]:
 
 
 class _Pipeline:
-    def __init__(self, run: Run, device: torch.device, data: Run | None) -> None:
+    def __init__(self, run: Run, device: torch.device, data: Artifact | None) -> None:
         self.run, self.device, self.data = run, device, data
         self.progress = run.config.trainer.get("enable_progress_bar") is not False
 
@@ -162,7 +180,7 @@ class _Pipeline:
 
     def copy_data(self) -> None:
         assert self.data is not None
-        self.run.save("trajectories", self.data.load("trajectories").tensors)
+        self.run.save("trajectories", self.data.tensors)
 
     def build_graph(self) -> None:
         stopwatch, config = Stopwatch(), self.run.config.graph

@@ -26,6 +26,8 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
     try:
         with path.open(encoding="utf-8-sig") as file:
             settings = OmegaConf.load(file)
+        if not settings:
+            raise InputError("the file holds no settings")
         if not isinstance(settings, DictConfig):
             raise InputError("a config is a mapping of settings, not a list")
         for where in overrides:

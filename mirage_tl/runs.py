@@ -12,7 +12,6 @@ from torch_geometric.data import Data
 
 from mirage_tl.artifacts import FORMAT_VERSION, Artifact, write_text
 from mirage_tl.config import RunConfig, validated
-from mirage_tl.envs.maze import Maze
 from mirage_tl.envs.robots import ROBOTS
 from mirage_tl.errors import InputError, suggestion
 from mirage_tl.graph.build import graph_from_tensors
@@ -129,16 +128,6 @@ class Run:
 
     def settings(self, stage: str) -> dict[str, Any]:
         return self.config.model_dump(mode="json", include=set(STAGES[stage][0]))
-
-    def check_data_from(self, other: "Run") -> None:
-        """Refuses trajectories that were recorded in another maze or with another robot."""
-        theirs = validated(RunConfig, other.load("trajectories").settings).env
-        ours = self.config.env
-        if (Maze.of(theirs.maze), theirs.robot) != (Maze.of(ours.maze), ours.robot):
-            raise InputError(
-                f"{other.files['trajectories']} was recorded with the {theirs.robot} in the maze "
-                f"{theirs.maze}, but this run has the {ours.robot} in {ours.maze}"
-            )
 
 
 def load_graph(source: str | Path) -> Data:

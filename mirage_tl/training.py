@@ -59,7 +59,14 @@ def check_trainer_flags(flags: dict[str, Any]) -> torch.device:
         raise InputError(f"trainer: {error}") from None
     if trainer.strategy.launcher is not None:
         raise InputError("`run` trains on one device: use `fit` to spread a stage over several")
+    check_precision(trainer)
     return trainer.strategy.root_device
+
+
+def check_precision(trainer: Trainer) -> None:
+    """Environments and artifacts are float32, and PPO clips gradients that must not be scaled."""
+    if trainer.precision not in ("32-true", "bf16-mixed"):
+        raise InputError(f"trainer.precision={trainer.precision}: use 32 or bf16-mixed")
 
 
 class _StageProgress(TQDMProgressBar):
@@ -68,6 +75,10 @@ class _StageProgress(TQDMProgressBar):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         super().on_train_epoch_start(trainer, pl_module)
         self.train_progress_bar.set_description(pl_module.stage)
+
+    def init_train_tqdm(self) -> Tqdm:
+        """On standard error like the other stages' bars, which leaves the output to the score."""
+        return Tqdm(dynamic_ncols=True, smoothing=0, bar_format=self.BAR_FORMAT)
 
     def init_validation_tqdm(self) -> Tqdm:
         return Tqdm(disable=True)

@@ -141,6 +141,7 @@ def test_two_processes_cannot_share_a_folder(run_copy, tiny_command, capsys):
         (["run", "umaze", "--trainer.max_steps", "many"], "trainer.max_steps='many'"),
         (["run", "umaze", "--trainer.logger", "false"], "set by `run`"),
         (["run", "umaze", "--trainer.accelerator=cpu", "--trainer.devices=2"], "one device"),
+        (["run", "umaze", "--trainer.precision", "64"], "use 32 or bf16-mixed"),
         (["eval", "nowhere"], "nowhere is not a folder"),
         (["eval", "umaze", "--episodes", "0"], "episodes=0"),
     ],
@@ -154,6 +155,17 @@ def test_bad_input_is_named_before_anything_is_written(arguments, message, capsy
 def test_data_from_another_maze_is_refused(tiny_run, capsys):
     assert main(["run", "smoke", "--data", str(tiny_run), 'env.maze=["####","#..#","####"]']) == 2
     assert "was recorded with the ant in the maze umaze" in capsys.readouterr().err
+
+
+def test_data_that_is_too_small_or_has_changed_is_refused(run_copy, tiny_command, capsys):
+    command = [*tiny_command, "--data", str(run_copy), "--out", "run"]
+    assert main([*command, "graph.nodes=4000"]) == 2
+    assert "graph.nodes is more than" in capsys.readouterr().err
+    assert main(command) == 0
+    source = Run.open(run_copy)
+    source.save("trajectories", {k: v[1:] for k, v in source.load("trajectories").tensors.items()})
+    assert main(command) == 2
+    assert "has changed" in capsys.readouterr().err
 
 
 def test_weights_that_blow_up_are_never_saved(tiny_command, capsys):

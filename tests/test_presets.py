@@ -58,6 +58,8 @@ def test_files_as_editors_save_them(text, encoding):
         ("collect.steps=1", "states collected"),
         ("forward.horizon=500", "longer than an episode"),
         ("env.maze=large", "unknown maze 'large'"),
+        ("policy.num_envs=1e9", "131072"),
+        ("collect.steps=1e6", "at most 20000000"),
         ("seed=-1", "seed=-1"),
         ("policy.hidden=[1,", r"policy.hidden=\[1,"),
     ],
@@ -73,11 +75,12 @@ def test_a_bad_setting_is_named(override, message):
         ("seed: 1\nseed: 2\n", "duplicate key seed"),
         ("graph:\n\tnodes: 5\n", "line 2"),
         ("- 1\n", "not a list"),
+        ("", "no settings"),
         ("seed: ${nowhere}\n", "nowhere"),
         ("seed: !!python/object/apply:os.getpid []\n", "constructor"),
         ("#" * 200_000, "at most 100000 bytes"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_named(text, message):
     with pytest.raises(InputError, match=f"(?s)my config.yaml.*{message}"):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from mirage_tl.config import EnvConfig, validated
+from mirage_tl.config import MAX_WORLDS, EnvConfig, validated
 from mirage_tl.envs.maze import JITTER, Maze
 from mirage_tl.envs.physics import Integrator, Physics, ThreadedPhysics, build_model
 from mirage_tl.envs.robots import ROBOTS
@@ -43,8 +43,10 @@ class MazeEnv(EnvBase):
         seed: int | None = None,
         stagger: bool = False,
     ) -> None:
-        if num_envs < 1:
-            raise InputError(f"num_envs must be at least 1, not {num_envs}")
+        if not 1 <= num_envs <= MAX_WORLDS:
+            raise InputError(
+                f"num_envs must be at least 1 and at most {MAX_WORLDS}, not {num_envs}"
+            )
         super().__init__(device=torch.device(device), batch_size=[num_envs])
         self.config = config
         self.robot = ROBOTS[config.robot]

@@ -36,13 +36,13 @@ def _draw_maze(axes: Axes, maze: Maze) -> None:
 
 
 def _draw_graph(axes: Axes, graph: Data) -> None:
-    for label, chosen, colour in (
-        ("observed", ~graph.imagined, "tab:blue"),
-        ("imagined", graph.imagined, "tab:orange"),
+    for label, chosen, colour, width in (
+        ("observed", ~graph.imagined, "tab:blue", 0.15),
+        ("imagined", graph.imagined, "tab:orange", 0.8),
     ):
         segments = graph.pos[graph.edge_index.T[chosen]].tolist()
         label = f"{len(segments)} {label} edges"
-        axes.add_collection(LineCollection(segments, colors=colour, linewidths=0.5, label=label))
+        axes.add_collection(LineCollection(segments, colors=colour, linewidths=width, label=label))
     axes.plot(*graph.pos.T, "k.", markersize=3)
     axes.set_title(f"Latent graph: {graph.num_nodes} nodes")
     axes.legend(loc="upper center", ncols=2, fontsize=8, borderaxespad=0.2)

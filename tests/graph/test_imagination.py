@@ -4,9 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.data import Data
 
+from mirage_tl import load_graph
 from mirage_tl.config import GraphConfig, ImaginationConfig
 from mirage_tl.graph.imagination import forward_route, imagine_edges, inverse_route
 from mirage_tl.graph.paths import shortest_paths
+from mirage_tl.models.forward import ForwardModel
+from mirage_tl.models.inverse import InverseModel
 
 
 def line_graph(nodes, edges):
@@ -85,3 +88,15 @@ def test_routes_lead_towards_the_goal_and_end_there(route, model, expected):
     nodes = route(line_graph(9, []), model, torch.tensor([0, 7]), torch.tensor([8, 3]))
     assert nodes[:, :4].tolist() == expected
     assert nodes[:, -1].tolist() == [8, 3]
+
+
+@pytest.mark.parametrize("other", ["forward", "inverse"], ids=["inverse", "forward"])
+def test_either_trained_model_mends_a_cut_with_short_edges(other):
+    graph = load_graph("umaze")
+    above = graph.pos[:, 1] > 0
+    graph = graph.edge_subgraph(above[graph.edge_index[0]] == above[graph.edge_index[1]])
+    models = ForwardModel.from_run("umaze"), InverseModel.from_run("umaze")
+    graph = imagine_edges(graph, *models, ImaginationConfig(**{other: False}), GraphConfig())
+    assert shortest_paths(graph.edge_index, graph.edge_weight, graph.num_nodes)[0].isfinite().all()
+    start, end = graph.pos[graph.edge_index[:, graph.imagined]]
+    assert (start - end).norm(dim=-1).max() < 2  # a wall is 4 m thick

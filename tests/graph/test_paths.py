@@ -9,16 +9,21 @@ from mirage_tl.graph import paths
 from mirage_tl.graph.paths import look_ahead, shortest_paths
 
 
+def bellman_ford(edge_index, weight, nodes):
+    return paths.bellman_ford(edge_index, weight, nodes, torch.arange(nodes, device=weight.device))
+
+
+@pytest.mark.parametrize("search", [shortest_paths, bellman_ford])
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(1, 30), st.floats(0, 0.3), st.booleans(), st.integers(0, 10**6))
-def test_costs_and_hops_agree_with_dijkstra(device, nodes, density, ties, seed):
+def test_costs_and_hops_agree_with_dijkstra(search, device, nodes, density, ties, seed):
     random = np.random.default_rng(seed)
     shape = (nodes, nodes)
     weights = random.integers(0, 3, shape).astype(float) if ties else random.uniform(0, 5, shape)
     weights[random.random(shape) >= density] = np.inf
     edges = np.argwhere(np.isfinite(weights)).T
     tensors = (torch.tensor(each, device=device) for each in (edges, weights[*edges]))
-    cost, next_hop = (each.cpu().numpy() for each in shortest_paths(*tensors, nodes))
+    cost, next_hop = (each.cpu().numpy() for each in search(*tensors, nodes))
 
     expected = dijkstra(csgraph_from_dense(weights, null_value=np.inf))
     np.testing.assert_allclose(cost.T, expected)
@@ -33,10 +38,11 @@ def test_costs_and_hops_agree_with_dijkstra(device, nodes, density, ties, seed):
             assert node == start
 
 
-def test_chosen_goals_in_blocks(monkeypatch):
+@pytest.mark.parametrize("search", [shortest_paths, paths.bellman_ford])
+def test_chosen_goals_with_parallel_edges(search, monkeypatch):
     monkeypatch.setattr(paths, "_BLOCK", 1)
-    edges, weights = torch.tensor([[0, 1, 0], [1, 2, 2]]), torch.tensor([1.0, 1, 3])
-    cost, next_hop = shortest_paths(edges, weights, 3, goals=torch.tensor([2, 0]))
+    edges, weights = torch.tensor([[0, 0, 1, 0], [1, 1, 2, 2]]), torch.tensor([5.0, 1, 1, 3])
+    cost, next_hop = search(edges, weights, 3, goals=torch.tensor([2, 0]))
     assert cost.tolist() == [[2, 1, 0], [0, torch.inf, torch.inf]]
     assert next_hop.tolist() == [[1, 2, 2], [0, 1, 2]]
 

@@ -4,9 +4,10 @@ from tensordict import TensorDict
 from torch_geometric.data import Data
 from torchrl.envs import Compose, StepCounter, TransformedEnv, check_env_specs
 
-from mirage_tl import make_env
+from mirage_tl import load_graph, make_env
 from mirage_tl.config import PlannerConfig
 from mirage_tl.errors import InputError
+from mirage_tl.models.encoder import Encoder
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.models.inverse import InverseModel
 from mirage_tl.transforms import Planner
@@ -134,15 +135,16 @@ def test_it_composes_with_other_transforms(mode, device):
     assert (rollout["subgoal"] - rollout["achieved_goal"]).norm(dim=-1).max() < 4
 
 
-@pytest.mark.parametrize("model", [InverseModel, ForwardModel])
-def test_trained_world_models_bridge_a_cut_in_a_real_graph(model):
-    from mirage_tl import load_graph
-    from mirage_tl.models.encoder import Encoder
-
+def planner_on_a_cut_graph(model):
     graph = load_graph("umaze")
     above = graph.pos[:, 1] > 0
     graph = graph.edge_subgraph(above[graph.edge_index[0]] == above[graph.edge_index[1]])
-    planner = Planner(Encoder.from_run("umaze"), graph, PlannerConfig(), model.from_run("umaze"))
+    return Planner(Encoder.from_run("umaze"), graph, PlannerConfig(), model.from_run("umaze"))
+
+
+@pytest.mark.parametrize("model", [InverseModel, ForwardModel])
+def test_trained_world_models_bridge_a_cut_in_a_real_graph(model):
+    planner = planner_on_a_cut_graph(model)
     state = TensorDict(observation=torch.zeros(1, 27), batch_size=[1])
     position, goal = torch.tensor([[4.0, 2.5]]), torch.tensor([[3.0, -4]])
     aims = []
@@ -156,6 +158,18 @@ def test_trained_world_models_bridge_a_cut_in_a_real_graph(model):
     assert (aims[0] - goal).norm() > 1.5  # a waypoint, not the goal
     assert aims[0][0, 1] < 2.5
     torch.testing.assert_close(position, goal)
+
+
+@pytest.mark.parametrize("model", [InverseModel, ForwardModel])
+@pytest.mark.parametrize("goal", [(-4.0, 4.0), (4.0, -4.0)], ids=["a path", "no path"])
+def test_one_world_with_no_batch_plans_as_a_batch_of_one(model, goal):
+    state = TensorDict(
+        observation=torch.zeros(105).double(),
+        achieved_goal=torch.tensor([4.0, 3]).double(),
+        desired_goal=torch.tensor(goal).double(),
+    )
+    planner = planner_on_a_cut_graph(model)
+    assert torch.equal(planner(state.copy())["subgoal"], planner(state[None])["subgoal"][0])
 
 
 def test_a_misspelt_change_is_named():

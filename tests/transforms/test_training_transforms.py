@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -80,5 +82,6 @@ def test_planning_and_the_training_reward_never_see_the_walls(monkeypatch):
         state, earned = after, earned + after["reward"].item()
 
     assert path[-1] == pytest.approx([-4, -4])
-    assert not any(x < 2.3 and abs(y) < 2.3 for x, y in path)  # the wall, with room to spare
+    to_wall = [math.hypot(max(x - 2, 0), max(abs(y) - 2, 0)) for x, y in path]
+    assert min(to_wall) > 0.25  # the torso's radius
     assert 16.6 < earned < 24  # between the taut string and the corridors' centre line
