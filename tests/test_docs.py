@@ -16,7 +16,9 @@ def blocks(language, *pages):
     return re.findall(rf"```{language}\n(.*?)```", text, flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("code", blocks("python", "docs/python.md"), ids=lambda code: code[-30:])
+@pytest.mark.parametrize(
+    "code", blocks("python", "README.md", "docs/python.md"), ids=lambda code: code[-30:]
+)
 def test_python_examples(code, capsys):
     exec(code, {})
     assert capsys.readouterr().out
