@@ -67,7 +67,9 @@ def run_pipeline(config: RunConfig, folder: Path) -> dict[str, Any]:
 def _given_data(run: Run) -> Artifact | None:
     """The trajectories that the config points to, provided that this run can learn from them."""
     config = run.config
-    if config.data is None or (run.has("trajectories") and not Path(config.data).exists()):
+    if config.data is None:
+        return None
+    if run.has("trajectories") and not Path(config.data).expanduser().exists():
         return None  # a run that has its copy goes on without the original
     data = Run.open_data(config.data).load("trajectories")
     theirs, ours = validated(EnvConfig, data.settings["env"]), config.env

@@ -157,8 +157,12 @@ def test_data_from_another_maze_is_refused(tiny_run, capsys):
     assert "was recorded with the ant in the maze umaze" in capsys.readouterr().err
 
 
-def test_data_that_is_too_small_or_has_changed_is_refused(run_copy, tiny_command, capsys):
-    command = [*tiny_command, "--data", str(run_copy), "--out", "run"]
+@pytest.mark.parametrize("data", ["copy", "~/copy"])
+def test_data_that_is_too_small_or_has_changed_is_refused(
+    data, run_copy, tiny_command, capsys, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(run_copy.parent))
+    command = [*tiny_command, "--data", data, "--out", "run"]
     assert main([*command, "graph.nodes=4000"]) == 2
     assert "graph.nodes is more than" in capsys.readouterr().err
     assert main(command) == 0
