@@ -21,7 +21,7 @@ class Agent:
     """
 
     def __init__(self, run: Run, device: torch.device | str = "cpu") -> None:
-        self.run = run
+        self.run = run = run.refreshed()
         self.device = torch.device(device)
         self._policy = PPO.from_run(run).to(self.device)
         self.actor = self._policy.deterministic_actor()
@@ -29,7 +29,7 @@ class Agent:
         self._previous: TensorDict | None = None
 
     def make_transforms(self) -> Compose:
-        """A new planner and body frame, for one TorchRL environment."""
+        """A new planner and frame, for one TorchRL environment."""
         return self._policy.make_transforms(self.run)
 
     def reset(self) -> None:
@@ -64,6 +64,15 @@ class Agent:
                 raise InputError(f"{key} has the shape {array.shape}, not {expected}")
             if not np.isfinite(array).all():
                 raise InputError(f"{key} holds NaN or infinity")
+        size = robot.observation_size
+        arrays["observation"], forces = np.split(arrays["observation"], [size], axis=-1)
+        if "contact_forces" in self.actor.in_keys:
+            if not forces.shape[-1]:
+                raise InputError(
+                    f"this agent sees contact forces, so observation must be "
+                    f"{size + robot.contact_size} wide, not {size}"
+                )
+            arrays["contact_forces"] = forces
         tensors = {key: torch.from_numpy(array).to(self.device) for key, array in arrays.items()}
         return TensorDict(tensors, batch)
 

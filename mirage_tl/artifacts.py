@@ -1,6 +1,7 @@
 """The file format of what a stage produces: tensors, with a record of what they were built from."""
 
 import hashlib
+import json
 import os
 import pickle
 from collections.abc import Iterator
@@ -64,11 +65,16 @@ def load_tensors(path: Path) -> Any:
 
 
 def fingerprint(tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
+        hashed.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        hashed.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()[:16]
+
+
+def digest(values: Any, length: int = 8) -> str:
+    """A short hash of plain values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:length]
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import warnings
+from itertools import takewhile
 from pathlib import Path
 
 from mirage_tl.errors import InputError, MirageError
@@ -26,7 +27,9 @@ def main(argv: list[str] | None = None) -> int:
         parser = _parser()
         options, rest = parser.parse_known_args(arguments)
         if options.command == "run":
-            _run(options, *_config_and_overrides(rest))
+            _run(options, rest)
+        elif options.command == "sweep":
+            _sweep(options, rest)
         else:
             _evaluate(parser.parse_args(arguments))
     except (MirageError, OSError) as error:
@@ -46,7 +49,9 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         help="explore, train every stage and score the agent",
         usage="mirage-tl run [PRESET|FILE.yaml] [options] [key=value ...]",
-        description="The presets are umaze, which is the default, and smoke.",
+        description="The presets are umaze, which is the default, smoke, umaze-latent, paper, "
+        "the rows of the paper's table such as rs-lsg-lg-inverse, and more in the manual. "
+        "--recipe paper runs a row as the paper does.",
         epilog="Any setting can follow as graph.nodes=200 or --graph.nodes 200, and any flag of "
         "Lightning's Trainer as --trainer.accelerator cpu. The same command resumes a run.",
         allow_abbrev=False,
@@ -55,6 +60,17 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--out", type=Path, help="the run folder (default: under lightning_logs/)")
     run.add_argument("--data", help="a run folder or its trajectories.pt, in place of exploring")
     run.add_argument("--print-config", action="store_true", help="show every setting, and stop")
+
+    sweep = commands.add_parser(
+        "sweep",
+        help="run several configs over several seeds, and write their table",
+        usage="mirage-tl sweep STUDY|PRESET|FILE.yaml... [key=value ...] [options]",
+        description="A study is a shipped one, such as table-tuned, or a file that lists runs.",
+        epilog="The same command resumes a sweep. Several processes can share one.",
+        allow_abbrev=False,
+    )
+    sweep.add_argument("--seeds", nargs="+", type=int, help="default: the study's, or 0 1 2")
+    sweep.add_argument("--results", type=Path, help="default: docs/results/NAME.json")
 
     score = commands.add_parser("eval", help="score a run or a shipped agent")
     score.add_argument("agent", help="a run folder, or a shipped agent such as umaze")
@@ -71,19 +87,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _config_and_overrides(words: list[str]) -> tuple[str, list[str]]:
-    """The preset or file, and `key=value` for each `key=value`, `--key=value` and `--key value`."""
-    source, overrides = "umaze", []
-    if words and not words[0].startswith("-") and ("=" not in words[0] or Path(words[0]).is_file()):
-        source, *words = words
-    remaining = iter(words)
+def _names_a_config(word: str) -> bool:
+    return not word.startswith("-") and ("=" not in word or Path(word).is_file())
+
+
+def _overrides(words: list[str]) -> list[str]:
+    """`key=value` for each `key=value`, `--key=value` and `--key value`."""
+    remaining, overrides = iter(words), []
     for word in remaining:
         if word.startswith("--") and "=" not in word and (value := next(remaining, None)):
             word = f"{word}={value}"
         if "=" not in word:
             raise InputError(f"{word} has no value: settings are written as graph.nodes=200")
         overrides.append(word.removeprefix("--"))
-    return source, overrides
+    return overrides
 
 
 def _quieten_lightning() -> None:
@@ -94,14 +111,17 @@ def _quieten_lightning() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in (
         ".*smaller than the logging interval",
+        "Total length of .* is zero",  # an encoder that is left untrained
         ".*LeafSpec.* is deprecated",
     ):
         warnings.filterwarnings("ignore", message)
 
 
-def _run(options: argparse.Namespace, source: str, overrides: list[str]) -> None:
+def _run(options: argparse.Namespace, words: list[str]) -> None:
     from mirage_tl.presets import load_config, to_yaml
 
+    source, *words = words if words and _names_a_config(words[0]) else ["umaze", *words]
+    overrides = _overrides(words)
     if options.seed is not None:
         overrides.append(f"seed={options.seed}")
     if options.data is not None:
@@ -121,8 +141,31 @@ def _run(options: argparse.Namespace, source: str, overrides: list[str]) -> None
     print(f"The graph and some routes: {folder / PICTURE}")
 
 
+def _sweep(options: argparse.Namespace, words: list[str]) -> None:
+    sources = list(takewhile(_names_a_config, words))
+    overrides = _overrides(words[len(sources) :])
+    if not sources:
+        raise InputError("sweep needs a study, or some presets or config files")
+    if any(override.startswith("seed=") for override in overrides):
+        raise InputError("a sweep's seeds are given as --seeds 0 1 2")
+    if options.results and options.results.suffix != ".json":
+        raise InputError(f"--results must name a .json file, not {options.results}")
+
+    _quieten_lightning()
+    from mirage_tl.settings import validated
+    from mirage_tl.sweep import Study, load_study, run_study
+
+    name, study = load_study(sources)
+    study = validated(Study, study.model_dump() | {"seeds": options.seeds or study.seeds})
+    results = (options.results or Path("docs/results", f"{name}.json")).expanduser()
+    for line in run_study(study, results, overrides):
+        print(line, flush=True)
+    print(f"The table: {results.with_suffix('.md')}")
+
+
 def _evaluate(options: argparse.Namespace) -> None:
-    from mirage_tl.config import EvaluationConfig, RunConfig, validated
+    from mirage_tl.config import EvaluationConfig, RunConfig
+    from mirage_tl.settings import validated
 
     validated(EvaluationConfig, {"episodes": options.episodes})
     validated(RunConfig, {"seed": options.seed or 0})

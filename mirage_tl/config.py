@@ -1,34 +1,22 @@
 """Every setting, with its default and its limits. The defaults are the `umaze` recipe."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
+from pydantic import Field, field_validator, model_validator
+
+from mirage_tl.envs.maze import CELL_SIZE, Maze
+from mirage_tl.settings import (
+    Count,
+    Fraction,
+    Positive,
+    Section,
+    Seed,
+    Weight,
+    Whole,
+    Widths,
+    validated,
 )
 
-from mirage_tl.envs.maze import Maze
-from mirage_tl.errors import InputError, suggestion
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):  # YAML reads yes, no, on and off as booleans, and those as 1 or 0
-        raise ValueError(f"expected a number, not {value}")
-    return value
-
-
-_Number = BeforeValidator(_not_boolean)
-Count = Annotated[int, Field(gt=0), _Number]
-Seed = Annotated[int, Field(ge=0, lt=2**32), _Number]
-Positive = Annotated[float, Field(gt=0), _Number]
-Weight = Annotated[float, Field(ge=0), _Number]
-Fraction = Annotated[float, Field(ge=0, le=1), _Number]
-Widths = Annotated[list[Count], Field(min_length=1)]
 Backend = Literal["mujoco", "warp"]
 
 MAX_NODES = 4096  # the planner holds nodes x nodes tables
@@ -38,13 +26,11 @@ MAX_STATES = 20_000_000  # they are held in memory, with their latents
 Worlds = Annotated[Count, Field(le=MAX_WORLDS)]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-
-
 class EnvConfig(Section):
     maze: str | tuple[str, ...] = "umaze"
     """A maze's name, or its rows of `#` and `.`."""
+    wall_thickness: Annotated[Positive, Field(ge=0.1, le=CELL_SIZE)] = CELL_SIZE
+    """In metres. Thinner walls run through the centres of their cells."""
     robot: Literal["ant"] = "ant"
     """The body that walks it."""
     episode_steps: Count = 1000
@@ -63,6 +49,15 @@ class EnvConfig(Section):
         return maze
 
 
+class ViewConfig(Section):
+    size: Annotated[Whole, Field(le=1024)] = 0
+    """Above 0, positions and goals reach the encoder only as this many nonlinear features."""
+    noise: Weight = 0.3
+    """The standard deviation of the noise on each feature. The features' own is 0.71."""
+    nuisance: Weight = 1.0
+    """How far four random variables, drawn anew at each look, shift the features' phases."""
+
+
 class TrainingConfig(Section):
     steps: Count = 1000
     """Optimiser steps."""
@@ -77,13 +72,14 @@ class TrainingConfig(Section):
 
 
 class EncoderConfig(TrainingConfig):
-    steps: Count = 2000
+    steps: Whole = 2000
+    """Optimiser steps. With none, the encoder is an untrained control."""
     latent_size: Count = 32
     """Dimensions of the latent."""
     head_hidden: Widths = [128]
     """Hidden layers of the two dynamics heads."""
-    decoder_hidden: Widths = [128]
-    """Hidden layers of the decoder."""
+    decoder_hidden: list[Count] = [128]
+    """Hidden layers of the decoder. With none, the state is a linear function of the latent."""
     mask_probability: Fraction = 0.3
     """The chance that a state in a contrastive pair shows its position only."""
     window: Count = 32
@@ -100,6 +96,8 @@ class EncoderConfig(TrainingConfig):
     """Of the reconstruction loss, a sum over the state's values."""
     alignment_weight: Weight = 0.1
     """Of the loss that ties a state's latent to its position's."""
+    position_weight: Weight = 0.0
+    """Of the loss that decodes the position from whole and masked latents alike."""
 
 
 class ForwardConfig(TrainingConfig):
@@ -120,13 +118,13 @@ class InverseConfig(TrainingConfig):
     """Learn from the graph's shortest paths, or from windows of the data."""
 
 
-class PolicyConfig(TrainingConfig):
+class LearnerConfig(TrainingConfig):
     steps: Count = 8_000_000
     """Environment steps, over all devices."""
     batch_size: Count = 2048
     learning_rate: Positive = 6e-4
-    muon_learning_rate: Positive = 7e-3
-    """Muon's, at the start. It trains the hidden layers' weights, and Adam trains the rest."""
+    muon_learning_rate: Positive | None = 7e-3
+    """Muon's, at the start. It trains the hidden layers' weights. With null, Adam trains all."""
     num_envs: Worlds = 1024
     """Worlds, per device."""
     rollout_steps: Count = 16
@@ -145,8 +143,16 @@ class PolicyConfig(TrainingConfig):
     """The actions' standard deviation at the start."""
     final_noise: Positive = 0.12
     """It falls linearly to this."""
+    symmetry: bool = True
+    """The body's frame turns by quarters, so that one gait serves four directions."""
+    learned_noise: bool = False
+    """Learn the deviation, from `noise` on, in place of the schedule."""
+    progress_reward: Weight = 1.0
+    """The training reward for each metre gained towards the subgoal."""
     goal_bonus: Weight = 1.0
-    """The training reward for a goal, beside 1 for each metre of progress."""
+    """The training reward for a goal."""
+    end_at_fall: bool = True
+    """A fall ends a training episode."""
     fall_penalty: Weight = 2.0
     """The cost of a fall at the start. A large one teaches a beginner to stand still."""
     final_fall_penalty: Weight = 14.0
@@ -156,7 +162,7 @@ class PolicyConfig(TrainingConfig):
     exact_share: Fraction = 0.06
     """The last share of the steps, which runs on the exact physics. The rest runs on Euler."""
     warm_start: bool = True
-    """Start from the explorer's networks, if the run has an explorer."""
+    """Start from the explorer's networks, if the run has an explorer with the same inputs."""
 
     @model_validator(mode="after")
     def _fills_a_batch(self) -> Self:
@@ -168,11 +174,77 @@ class PolicyConfig(TrainingConfig):
         return self
 
 
-class ExplorerConfig(PolicyConfig):
+class PolicyConfig(LearnerConfig):
+    state: Literal["raw", "latent"] = "raw"
+    """How the actor sees its state: RS or LS in Table 1."""
+    subgoal: Literal["raw", "latent", "none"] = "raw"
+    """How it sees its subgoal: RSG or LSG."""
+    goal: Literal["raw", "latent", "none"] = "none"
+    """How it sees its goal: RG or LG."""
+    frame: Literal["body", "compass", "world"] = "body"
+    """A raw state's frame: on the body and turning with it, on it with fixed axes, or fixed."""
+    position: bool = False
+    """A raw state includes its position."""
+    contact_forces: bool = False
+    """A raw state includes the contact forces, as the stock 105 values do."""
+    readout: bool = False
+    """The actor decodes its latents with the frozen decoder, and acts on the raw values."""
+    gated: bool = False
+    """Hidden layers are products of two linear maps, one through SiLU: they can rotate vectors."""
+    imitation: Weight = 0.0
+    """The weight, at the start, of the distance from the explorer's action for the subgoal."""
+    imitation_share: Annotated[Fraction, Field(gt=0)] = 1.0
+    """That weight falls linearly to 0 over this share of the steps."""
+    imitation_boost: Weight = 6.0
+    """Muon's rate is 1 + this times higher while imitating, and falls back with the weight."""
+    asymmetric_critic: bool = False
+    """The critic sees the raw state, subgoal and goal, whatever the actor sees."""
+    novelty_bonus: Weight = 0.0
+    """The weight of random network distillation's reward."""
+    curriculum_share: Fraction = 0.0
+    """Training goals start near, and spread to the whole maze over this share of the steps."""
+    end_to_end: bool = False
+    """PPO trains the encoder too, and the graph and world models follow it."""
+    encoder_learning_rate: Positive = 1e-4
+    """Adam's for the encoder and world models in end-to-end training, at the start."""
+    refresh_every: Count = 10
+    """Rollouts between rebuilds of the graph in end-to-end training."""
+
+    @property
+    def sees_latents(self) -> bool:
+        return "latent" in (self.state, self.subgoal, self.goal)
+
+    @property
+    def sees_contact_forces(self) -> bool:
+        return self.contact_forces and self.state == "raw"
+
+    def starts_from(self, explorer: LearnerConfig) -> bool:
+        """Whether it takes the explorer's weights, for which it must see what the explorer sees."""
+        axes = self.state, self.subgoal, self.goal, self.frame
+        extras = self.position or self.contact_forces
+        same = self.readout or (axes == ("raw", "raw", "none", "body") and not extras)
+        return self.warm_start and same and self.symmetry == explorer.symmetry and not self.gated
+
+    @model_validator(mode="after")
+    def _inputs_make_sense(self) -> Self:
+        if self.goal == self.subgoal == "none":
+            raise ValueError("goal and subgoal are both none, so the actor could not know its task")
+        if self.readout and {self.state, self.subgoal, self.goal} != {"latent"}:
+            raise ValueError("readout decodes latents: state, subgoal and goal must all be latent")
+        if self.end_to_end and "latent" not in (self.state, self.goal):
+            raise ValueError(
+                "end_to_end needs a latent state or goal, for PPO's gradients to reach the encoder"
+            )
+        if self.end_to_end and self.readout:
+            raise ValueError("end_to_end moves the latents, which a frozen readout cannot follow")
+        return self
+
+
+class ExplorerConfig(LearnerConfig):
     steps: Count = 600_000
     batch_size: Count = 1024
     num_envs: Worlds = 512
-    muon_learning_rate: Positive = 6e-3
+    muon_learning_rate: Positive | None = 6e-3
     final_learning_rate_ratio: Fraction = 1.0
     noise: Positive = 0.28
     final_noise: Positive = 0.24
@@ -181,6 +253,8 @@ class ExplorerConfig(PolicyConfig):
     final_fall_penalty: Weight = 1.0
     exact_share: Fraction = 0.0
     warm_start: bool = False
+    task: Literal["headings", "places"] = "headings"
+    """It learns to follow random headings, or to reach places where other worlds' robots were."""
     heading_steps: Count = 50
     """The mean number of steps between changes of heading."""
 
@@ -197,8 +271,8 @@ class CollectConfig(Section):
 class GraphConfig(Section):
     nodes: Annotated[Count, Field(ge=2, le=MAX_NODES)] = 400
     """K of k-means."""
-    latents: Literal["masked", "full"] = "masked"
-    """Cluster the latents of positions alone, or of whole states."""
+    latents: Literal["masked", "full", "none"] = "masked"
+    """Cluster the latents of positions alone, or of whole states, or plain goal space."""
     iterations: Count = 25
     """Of k-means."""
     span: Count = 8
@@ -214,6 +288,8 @@ class GraphConfig(Section):
 
 
 class ImaginationConfig(Section):
+    cut_into: Count = 1
+    """First cut the graph into this many parts, as the paper does to give imagination work."""
     forward: bool = True
     """Add local edges by rolling sampled actions through the forward model."""
     inverse: bool = True
@@ -229,6 +305,9 @@ class ImaginationConfig(Section):
 
 
 class PlannerConfig(Section):
+    source: Literal["graph", "forward", "inverse", "motion", "none"] = "graph"
+    """Subgoals come from the learned graph with both world models or with one of them, from
+    motion planning on the true maze, or from nowhere."""
     mode: Literal["lookahead", "threshold"] = "lookahead"
     """Aim a fixed way along the route at every step, or hold each subgoal (Algorithm 1)."""
     lookahead: Positive = 1.75
@@ -237,6 +316,23 @@ class PlannerConfig(Section):
     """δ: the distance in latent space within which a subgoal is reached."""
     bridge: Literal["inverse", "forward", "none"] = "inverse"
     """The world model that imagines a route where the graph has none."""
+    forward_actions: Literal["random", "policy"] = "random"
+    """What an agent's planner rolls through the forward model to bridge a gap."""
+    max_subgoals: Count | None = None
+    """In threshold mode, aim at the goal after this many subgoals."""
+
+    @property
+    def uses_graph(self) -> bool:
+        return self.source not in ("motion", "none")
+
+    def uses(self, world_model: str) -> bool:
+        return self.source in ("graph", world_model)
+
+    @model_validator(mode="after")
+    def _bridges_with_its_own_model(self) -> Self:
+        if self.source in ("forward", "inverse") and self.bridge != "none":
+            self.bridge = self.source
+        return self
 
 
 class EvaluationConfig(Section):
@@ -250,6 +346,7 @@ class RunConfig(Section):
     data: str | None = None
     """A trajectories file or run folder to learn from. By default the run explores."""
     env: EnvConfig = EnvConfig()
+    view: ViewConfig = ViewConfig()
     explorer: ExplorerConfig = ExplorerConfig()
     collect: CollectConfig = CollectConfig()
     encoder: EncoderConfig = EncoderConfig()
@@ -263,11 +360,47 @@ class RunConfig(Section):
     trainer: dict[str, Any] = {}
     """Flags for Lightning's `Trainer`, in every stage."""
 
+    def with_stage(self, stage: str, section: Section) -> "RunConfig":
+        """This config with another section for a stage, provided that it fits the rest."""
+        values = self.model_dump() | {stage: section.model_dump()}
+        if isinstance(section, ExplorerConfig) and self.policy.starts_from(section):
+            values["policy"]["hidden"] = section.hidden
+        return validated(RunConfig, values)
+
+    @model_validator(mode="after")
+    def _axes_fit_together(self) -> Self:
+        policy, source = self.policy, self.planner.source
+        if source == "none" and policy.subgoal != "none":
+            raise ValueError(
+                f"policy.subgoal is {policy.subgoal}, but planner.source=none gives no subgoal"
+            )
+        if source != "none" and policy.subgoal == "none":
+            raise ValueError(
+                f"planner.source is {source}, but with policy.subgoal=none the actor would never "
+                "see the plan: set planner.source=none"
+            )
+        if policy.readout and not self.encoder.position_weight:
+            raise ValueError(
+                "policy.readout decodes subgoals, which the decoder learns only with "
+                "encoder.position_weight above 0"
+            )
+        blind = self.planner.uses_graph and policy.goal != "raw" and not policy.sees_latents
+        if self.view.size and not blind:
+            raise ValueError(
+                "view.size hides the goal's position, so it needs a learned graph, and an actor "
+                "with a raw state, a raw subgoal and no goal"
+            )
+        if self.imagination.cut_into > self.graph.nodes:
+            raise ValueError("imagination.cut_into is more than graph.nodes")
+        return self
+
     @model_validator(mode="after")
     def _stages_fit_together(self) -> Self:
         if self.data is not None:
+            if self.policy.imitation:
+                raise ValueError("policy.imitation needs an explorer, and a run on `data` has none")
             return self
-        if self.policy.warm_start and self.policy.hidden != self.explorer.hidden:
+        if self.policy.starts_from(self.explorer) and self.policy.hidden != self.explorer.hidden:
             raise ValueError(
                 f"policy.hidden {self.policy.hidden} differs from explorer.hidden "
                 f"{self.explorer.hidden}: make them equal, or set policy.warm_start=false"
@@ -287,28 +420,3 @@ class RunConfig(Section):
                 f"({steps} steps)"
             )
         return self
-
-
-SectionT = TypeVar("SectionT", bound=Section)
-
-
-def validated(section: type[SectionT], values: Any) -> SectionT:
-    """The section with these values, or an `InputError` that names each faulty key."""
-    try:
-        return section.model_validate(values)
-    except ValidationError as error:
-        faults = [_describe(section, fault) for fault in error.errors()]
-        raise InputError("; ".join(faults)) from None
-
-
-def _describe(section: Any, fault: Any) -> str:
-    key = ".".join(map(str, fault["loc"]))
-    if fault["type"] == "extra_forbidden":
-        for name in fault["loc"][:-1]:
-            section = section.model_fields[name].annotation
-        return f"unknown setting {key}: {suggestion(fault['loc'][-1], section.model_fields)}"
-    if fault["type"] == "value_error":
-        return ": ".join(filter(None, [key, str(fault["ctx"]["error"])]))
-    if fault["type"] == "model_type":
-        return f"{key} is a group of settings, not a value such as {fault['input']!r}"
-    return f"{key}={fault['input']!r}: {fault['msg'][0].lower()}{fault['msg'][1:]}"

@@ -12,6 +12,10 @@ class InputError(MirageError, ValueError):
     """A config, file or argument that cannot be used."""
 
 
+class BusyError(InputError):
+    """A run folder that another process holds."""
+
+
 class SimulationError(MirageError, RuntimeError):
     """The simulator could not compute the physics that was asked of it."""
 

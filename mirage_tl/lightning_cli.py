@@ -62,6 +62,7 @@ class StageCLI(LightningCLI):
             if not Path(checkpoint).is_file():
                 raise InputError(f"{checkpoint}: no such checkpoint")
             stored = load_tensors(Path(checkpoint))
+            module.attach(run)
             try:
                 module.load_state_dict(stored["state_dict"])
             except (KeyError, TypeError, RuntimeError):
@@ -72,6 +73,9 @@ class StageCLI(LightningCLI):
             self.model = type(module).from_run(run)
 
     def before_fit(self) -> None:
+        self._run_config = self.datamodule.run.config.with_stage(
+            self.model.stage, self.model.config
+        )
         self._stopwatch = Stopwatch()
 
     def after_fit(self) -> None:
@@ -79,7 +83,7 @@ class StageCLI(LightningCLI):
         if not self.trainer.is_global_zero or self._get(self.config, "trainer").fast_dev_run:
             return
         folder = _free_folder(Path(log_dir or "."))
-        run = Run(folder, source.config.model_copy(update={stage: self.model.config}))
+        run = Run(folder, self._run_config)
         earlier = list(STAGES)[: list(STAGES).index(stage)]
         for name in filter(source.has, earlier):
             shutil.copyfile(source.files[name], run.files[name])

@@ -1,9 +1,10 @@
 """The stages of a run, in order."""
 
-import hashlib
+import glob
 import json
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,26 +12,27 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from lightning import seed_everything
+from torch_geometric.data import Data
 
 from mirage_tl.agent import Agent
-from mirage_tl.artifacts import Artifact, write_text
-from mirage_tl.config import EnvConfig, RunConfig, validated
+from mirage_tl.artifacts import Artifact, digest, replacing, write_text
+from mirage_tl.config import EnvConfig, RunConfig
 from mirage_tl.data.exploration import explore
-from mirage_tl.data.trajectories import load_trajectories
 from mirage_tl.envs.maze import Maze
-from mirage_tl.errors import InputError
+from mirage_tl.errors import BusyError, InputError
 from mirage_tl.evaluation.plots import draw_run
 from mirage_tl.evaluation.score import evaluate, headline, summarise
-from mirage_tl.graph.build import build_graph, graph_from_tensors
-from mirage_tl.graph.imagination import imagine_edges
+from mirage_tl.mapping import imagined_graph, observed_graph
 from mirage_tl.models.base import StageModule
 from mirage_tl.models.encoder import Encoder
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.models.inverse import InverseModel
 from mirage_tl.models.ppo import PPO, Explorer
-from mirage_tl.runs import STAGES, Run
+from mirage_tl.runs import STAGES, Run, needed_stages
+from mirage_tl.settings import validated
 from mirage_tl.training import Stopwatch, check_trainer_flags, train_stage
 
+RUNS = Path("lightning_logs")
 METRICS, PICTURE = "metrics.json", "routes.png"
 _LOCK = ".lock"
 _COSMETIC = ("trainer.enable_progress_bar", "trainer.log_every_n_steps")
@@ -38,16 +40,30 @@ _COSMETIC = ("trainer.enable_progress_bar", "trainer.log_every_n_steps")
 
 def default_folder(name: str, config: RunConfig) -> Path:
     """A folder of its own for each config, so that the same command finds its own run again."""
-    digest = hashlib.sha256(json.dumps(_identity(config), sort_keys=True).encode()).hexdigest()
-    return Path("lightning_logs") / f"{name}-seed{config.seed}-{digest[:8]}"
+    stem = f"{name}-seed{config.seed}-"
+    # A release that adds settings changes the hash, so look for the config itself first.
+    for folder in sorted(RUNS.glob(f"{glob.escape(stem)}{'[0-9a-f]' * 8}")):
+        with suppress(InputError):
+            if _identity(Run.open(folder).config) == _identity(config):
+                return folder
+    return RUNS / f"{stem}{digest(_identity(config))}"
 
 
-def run_pipeline(config: RunConfig, folder: Path) -> dict[str, Any]:
-    """Runs the stages that the folder does not have yet, and returns the score."""
-    run = Run(folder, config)
+def check_run(config: RunConfig) -> torch.device:
+    """Refuses a config that this machine cannot run. Returns the device that it would run on."""
     device = check_trainer_flags(config.trainer)
     if config.env.backend == "mujoco" and device.type != "cpu":
         raise InputError("env.backend=mujoco runs on the CPU: set trainer.accelerator=cpu")
+    return device
+
+
+def run_pipeline(config: RunConfig, folder: Path, shared: Path | None = None) -> dict[str, Any]:
+    """Runs the stages that the folder does not have yet, and returns the score.
+
+    Runs that are given one `shared` folder build a stage that they have in common only once.
+    """
+    run = Run(folder, config)
+    device = check_run(config)
     data = _given_data(run)
 
     with _claim(run):
@@ -55,13 +71,32 @@ def run_pipeline(config: RunConfig, folder: Path) -> dict[str, Any]:
         for stage, build in pipeline.stages().items():
             if not run.has(stage):
                 seed_everything(run.seed_for(stage), verbose=False)
-                build()
+                if shared is None or stage == "policy" or (stage == "trajectories" and config.data):
+                    build()
+                else:
+                    _build_once(run, stage, build, shared)
         if not (folder / METRICS).is_file():
             pipeline.score()
         try:
             return json.loads((folder / METRICS).read_bytes())
         except ValueError:
             raise InputError(f"{folder / METRICS} is damaged: delete it to score again") from None
+
+
+def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -> None:
+    """A stage is fixed by its seed, settings and sources, so another run's copy is as good."""
+    flags = {key: value for key, value in _identity(run.config).items() if "trainer." in key}
+    inputs = [run.config.seed, run.settings(stage), run.sources(stage), flags]
+    kept = shared / f"{stage}-{digest(inputs, 16)}.pt"
+    shared.mkdir(parents=True, exist_ok=True)
+    with FileLock(kept.with_suffix(".lock")):
+        if kept.is_file():
+            source, target = kept, run.files[stage]
+        else:
+            build()
+            source, target = run.files[stage], kept
+        with source.open("rb") as original, replacing(target) as file:
+            shutil.copyfileobj(original, file)
 
 
 def _given_data(run: Run) -> Artifact | None:
@@ -73,6 +108,11 @@ def _given_data(run: Run) -> Artifact | None:
         return None  # a run that has its copy goes on without the original
     data = Run.open_data(config.data).load("trajectories")
     theirs, ours = validated(EnvConfig, data.settings["env"]), config.env
+    if theirs.wall_thickness != ours.wall_thickness:
+        raise InputError(
+            f"{config.data} was recorded among walls {theirs.wall_thickness} m thick, but this "
+            f"run's are {ours.wall_thickness} m thick"
+        )
     if (Maze.of(theirs.maze), theirs.robot) != (Maze.of(ours.maze), ours.robot):
         raise InputError(
             f"{config.data} was recorded with the {theirs.robot} in the maze {theirs.maze}, but "
@@ -100,7 +140,7 @@ def _claim(run: Run) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise InputError(f"{folder} is in use by another process") from None
+        raise BusyError(f"{folder} is in use by another process") from None
     try:
         if (folder / "config.yaml").is_file():
             _check_same_run(run)
@@ -164,16 +204,17 @@ class _Pipeline:
         def train(module: type[StageModule]) -> Callable[[], None]:
             return partial(train_stage, self.run, module)
 
-        exploring = {"explorer": train(Explorer), "trajectories": self.explore}
-        return {
-            **(exploring if self.run.config.data is None else {"trajectories": self.copy_data}),
+        builders: dict[str, Callable[[], None]] = {
+            "explorer": train(Explorer),
+            "trajectories": self.explore if self.run.config.data is None else self.copy_data,
             "encoder": train(Encoder),
-            "graph": self.build_graph,
+            "graph": partial(self.make_graph, "graph", observed_graph),
             "forward": train(ForwardModel),
             "inverse": train(InverseModel),
-            "imagination": self.imagine,
+            "imagination": partial(self.make_graph, "imagination", imagined_graph),
             "policy": train(PPO),
         }
+        return {stage: builders[stage] for stage in needed_stages(self.run.config)}
 
     def explore(self) -> None:
         stopwatch, config = Stopwatch(), self.run.config.collect
@@ -184,40 +225,23 @@ class _Pipeline:
         assert self.data is not None
         self.run.save("trajectories", self.data.tensors)
 
-    def build_graph(self) -> None:
-        stopwatch, config = Stopwatch(), self.run.config.graph
-        trajectories = load_trajectories(self.run).to(self.device)
-        encode = partial(
-            Encoder.from_run(self.run).to(self.device).encode_trajectories, trajectories
-        )
-        state_latents = encode(masked=False)
-        latents = encode(masked=True) if config.latents == "masked" else state_latents
-        graph = build_graph(trajectories, latents, state_latents, config)
-        self.run.save("graph", graph.to_dict(), stopwatch.seconds)
-
-    def imagine(self) -> None:
-        stopwatch, run = Stopwatch(), self.run
-        graph = imagine_edges(
-            graph_from_tensors(run.load("graph").tensors).to(self.device),
-            ForwardModel.from_run(run).to(self.device),
-            InverseModel.from_run(run).to(self.device),
-            run.config.imagination,
-            run.config.graph,
-        )
-        run.save("imagination", graph.to_dict(), stopwatch.seconds)
+    def make_graph(self, stage: str, make: Callable[[Run, torch.device], Data]) -> None:
+        stopwatch = Stopwatch()
+        self.run.save(stage, make(self.run, self.device).to_dict(), stopwatch.seconds)
 
     def score(self) -> None:
         stopwatch, run, config = Stopwatch(), self.run, self.run.config
+        agent = Agent(run, self.device)
         episodes = evaluate(
-            Agent(run, self.device),
+            agent,
             config.evaluation.episodes,
             run.seed_for("evaluation"),
             config.env.backend,
             self.progress,
         )
         metrics = summarise(episodes)
-        maze = Maze.of(config.env.maze)
-        draw_run(run.folder / PICTURE, maze, run.graph(), episodes, headline(metrics))
+        graph = agent.run.graph() if config.planner.uses_graph else None
+        draw_run(run.folder / PICTURE, config.env, graph, episodes, headline(metrics))
         artifacts = [run.load(stage) for stage in STAGES if run.has(stage)]
         seconds = {each.kind: each.seconds for each in artifacts} | {
             "evaluation": stopwatch.seconds

@@ -1,7 +1,9 @@
 """A run folder: its config, and the artifacts of its stages, checked against one another."""
 
+import copy
 import json
 import platform
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,29 +13,47 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from mirage_tl.artifacts import FORMAT_VERSION, Artifact, write_text
-from mirage_tl.config import RunConfig, validated
+from mirage_tl.config import RunConfig
 from mirage_tl.envs.robots import ROBOTS
 from mirage_tl.errors import InputError, suggestion
 from mirage_tl.graph.build import graph_from_tensors
+from mirage_tl.models.view import View
 from mirage_tl.presets import load_config, to_yaml
+from mirage_tl.settings import validated
 
 SHIPPED = Path(__file__).parent / "agents"
+REFRESHED = "representation.own_"  # in a policy's tensors, starts the end-to-end copy of a stage
 
-# The stages in order. For each: the config's sections that shape it, and the stages that it reads.
+# The stages in order. For each: the settings that shape it, and the stages that it reads.
 STAGES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "explorer": (("env", "explorer"), ()),
     "trajectories": (("env", "collect"), ("explorer",)),
-    "encoder": (("encoder",), ("trajectories",)),
+    "encoder": (("view", "encoder"), ("trajectories",)),
     "graph": (("graph",), ("trajectories", "encoder")),
     "forward": (("forward",), ("trajectories", "encoder")),
     "inverse": (("inverse",), ("trajectories", "encoder", "graph")),
-    "imagination": (("imagination",), ("encoder", "graph", "forward", "inverse")),
+    "imagination": (("imagination", "planner.source"), ("encoder", "graph", "forward", "inverse")),
     "policy": (
         ("env", "planner", "policy"),
         ("explorer", "encoder", "forward", "inverse", "imagination"),
     ),
 }
 _LIBRARIES = ("mirage-tl", "torch", "lightning", "torchrl", "mujoco", "mujoco-warp", "gymnasium")
+
+
+def needed_stages(config: RunConfig) -> list[str]:
+    """The stages whose artifacts a config's agent is built from, in order."""
+    planner, policy = config.planner, config.policy
+    encoder = planner.source != "none" or policy.sees_latents
+    teaches = policy.imitation > 0 or policy.starts_from(config.explorer)
+    needed = {
+        "explorer": config.data is None and (encoder or teaches),
+        **dict.fromkeys(("trajectories", "encoder"), encoder),
+        **dict.fromkeys(("graph", "imagination"), planner.uses_graph),
+        **{model: planner.uses(model) for model in ("forward", "inverse")},
+        "policy": True,
+    }
+    return [stage for stage in STAGES if needed[stage]]
 
 
 class Run:
@@ -81,14 +101,24 @@ class Run:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """The widths that the networks are built for."""
+        """The widths that the networks are built for: each key's, and the encoder's `goal`."""
+        robot, latent = self.robot, self.config.encoder.latent_size
         return {
-            "observation": self.robot.observation_size,
-            "goal": self.robot.goal_size,
-            "action": self.robot.action_size,
-            "body_state": self.robot.feature_size + 1,
-            "latent": self.config.encoder.latent_size,
+            "observation": robot.observation_size,
+            "contact_forces": robot.contact_size,
+            "action": robot.action_size,
+            "goal": self.config.view.size or robot.goal_size,
+            "bearing": robot.goal_size + 1,
+            **dict.fromkeys(("achieved_goal", "subgoal", "desired_goal"), robot.goal_size),
+            **dict.fromkeys(("body_state", "true_body_state"), robot.feature_size + 1),
+            **dict.fromkeys(("latent", "subgoal_latent", "goal_latent"), latent),
         }
+
+    def view(self, purpose: str) -> View | None:
+        """What positions pass through on their way to the encoder, if anything."""
+        config = self.config.view
+        seed = self.seed_for(f"view of the {purpose}")
+        return View(config, self.robot.goal_size, seed) if config.size else None
 
     def seed_for(self, purpose: str, *more: int) -> int:
         """A seed that is independent of those for other purposes."""
@@ -96,7 +126,7 @@ class Run:
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
     def has(self, stage: str) -> bool:
-        return self.files[stage].is_file()
+        return stage in self._loaded or self.files[stage].is_file()
 
     def load(self, stage: str) -> Artifact:
         """A stage's artifact, provided that it was built from the ones that lie beside it."""
@@ -113,23 +143,49 @@ class Run:
             self._loaded[stage] = artifact
         return self._loaded[stage]
 
+    def with_tensors(self, stage: str, tensors: dict[str, Tensor]) -> "Run":
+        """This run with other tensors for a stage, in memory only."""
+        for name in filter(self.has, STAGES):  # checked against the originals, while they stand
+            self.load(name)
+        run = copy.copy(self)
+        run._loaded = self._loaded | {stage: replace(self.load(stage), tensors=tensors)}
+        return run
+
+    def refreshed(self) -> "Run":
+        """The run as its agent uses it: with the policy's own copies of any earlier stages."""
+        run, trained = self, self.config.policy.end_to_end and self.has("policy")
+        tensors = self.load("policy").tensors if trained else {}
+        for stage in STAGES:
+            prefix = f"{REFRESHED}{stage}."
+            own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+            run = run.with_tensors(stage, own) if own else run
+        return run
+
     def graph(self) -> Data:
         """The latent graph, with its imagined edges once that stage has run."""
+        if not (planner := self.config.planner).uses_graph:
+            raise InputError(f"{self.folder} has no graph: its planner.source is {planner.source}")
         stage = "imagination" if self.has("imagination") or self.has("policy") else "graph"
         return graph_from_tensors(self.load(stage).tensors)
 
     def save(
         self, stage: str, tensors: dict[str, Tensor], seconds: float = 0.0, env_steps: int = 0
     ) -> None:
-        sources = {name: self.load(name).fingerprint for name in STAGES[stage][1] if self.has(name)}
-        artifact = Artifact(stage, tensors, self.settings(stage), sources, seconds, env_steps)
+        settings, sources = self.settings(stage), self.sources(stage)
+        artifact = Artifact(stage, tensors, settings, sources, seconds, env_steps)
         artifact.save(self.files[stage])
         self._loaded[stage] = artifact
 
+    def sources(self, stage: str) -> dict[str, str]:
+        """The fingerprints of the artifacts that a stage reads."""
+        return {name: self.load(name).fingerprint for name in STAGES[stage][1] if self.has(name)}
+
     def settings(self, stage: str) -> dict[str, Any]:
-        return self.config.model_dump(mode="json", include=set(STAGES[stage][0]))
+        names = (name.partition(".") for name in STAGES[stage][0])
+        include: Any = {section: {key} if key else True for section, _, key in names}
+        return self.config.model_dump(mode="json", include=include)
 
 
 def load_graph(source: str | Path) -> Data:
     """The latent graph of a run folder or a shipped agent."""
-    return Run.open(source).graph()
+    return Run.open(source).refreshed().graph()

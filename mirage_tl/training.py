@@ -127,7 +127,7 @@ class Checkpointer(Callback):
 
 def save_module(run: Run, module: StageModule, seconds: float) -> None:
     module.check_finite()
-    run.save(module.stage, module.state_dict(), seconds, module.env_steps)
+    run.save(module.stage, module.artifact_tensors(), seconds, module.env_steps)
 
 
 def train_stage(run: Run, module_type: type[StageModule]) -> None:

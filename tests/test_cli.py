@@ -241,3 +241,10 @@ def test_fit_runs_on_two_processes(stage, tiny_run):
     if stage == "policy":  # two rollouts of 64 steps on each rank, after the explorer's 256
         assert artifact.env_steps == 256
         assert artifact.tensors["normaliser.moments"][0, 0] == 256 + 256
+
+
+def test_a_run_is_found_again_under_another_releases_hash(run_copy, tiny_command, capsys):
+    Path("lightning_logs").mkdir()
+    folder = run_copy.rename("lightning_logs/smoke-seed0-0123abcd")
+    assert main(tiny_command) == 0
+    assert list(Path("lightning_logs").iterdir()) == [folder]

@@ -4,7 +4,7 @@ import pytest
 
 from mirage_tl.config import RunConfig
 from mirage_tl.errors import InputError
-from mirage_tl.presets import load_config, to_yaml
+from mirage_tl.presets import PRESETS, load_config, to_yaml
 
 CLEAN = "seed: 3\ngraph:\n  nodes: 50\npolicy:\n  learning_rate: 1e-4\n"
 
@@ -61,6 +61,14 @@ def test_files_as_editors_save_them(text, encoding):
         ("policy.num_envs=1e9", "131072"),
         ("collect.steps=1e6", "at most 20000000"),
         ("seed=-1", "seed=-1"),
+        ("recipe=papr", "did you mean paper"),
+        ("planner.source=none", "gives no subgoal"),
+        ("policy.subgoal=none", "could not know its task"),
+        ("policy={subgoal: none, goal: raw}", "never see the plan"),
+        ("policy.readout=true", "must all be latent"),
+        ("policy={readout: true, state: latent, subgoal: latent, goal: latent}", "position_weight"),
+        ("policy.end_to_end=true", "needs a latent state or goal"),
+        ("imagination.cut_into=401", "more than graph.nodes"),
         ("policy.hidden=[1,", r"policy.hidden=\[1,"),
     ],
 )
@@ -92,3 +100,42 @@ def test_a_missing_file_or_preset_is_named():
         load_config("smok")
     with pytest.raises(InputError, match=r"gone\.yaml: no such config file"):
         load_config("gone.yaml")
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_preset_reads_back_the_same(name):
+    config = load_config(name)
+    assert load_config(saved(to_yaml(config))) == config
+
+
+def test_a_file_goes_over_its_recipe_and_an_override_can_swap_the_recipe():
+    config = load_config(saved("recipe: ls-lg\npolicy: {epochs: 7}\n"))
+    assert (config.policy.epochs, config.policy.state) == (7, "latent")
+    assert config.explorer == load_config("tuned").explorer
+    swapped = load_config("ls-lg", ["recipe=paper"])
+    assert (swapped.policy.state, swapped.planner.source) == ("latent", "none")
+    assert swapped.explorer == RunConfig().explorer
+    assert load_config("rs-lsg-lg-inverse", ["recipe=paper"]) == load_config("paper")
+
+
+def test_the_paper_recipe_has_the_papers_budget_and_minibatches():
+    policy = load_config("paper").policy
+    assert policy.steps == 100_000_000
+    assert policy.num_envs * policy.rollout_steps == 32 * policy.batch_size
+
+
+def test_the_source_of_subgoals_chooses_the_bridge():
+    assert load_config("paper", ["planner.source=forward"]).planner.bridge == "forward"
+
+
+@pytest.mark.parametrize(
+    ("preset", "override", "message"),
+    [
+        ("rs-rg", "view.size=8", "hides the goal's position"),
+        ("rs-rsg-rg-motion", "view.size=8", "hides the goal's position"),
+        ("ls-lg", "data=elsewhere", "needs an explorer"),
+    ],
+)
+def test_options_that_do_not_fit_a_row_are_refused(preset, override, message):
+    with pytest.raises(InputError, match=message):
+        load_config(preset, [override])

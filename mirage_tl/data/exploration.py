@@ -17,6 +17,7 @@ def explore(run: Run, device: torch.device, progress: bool = True) -> TensorDict
     config = run.config.collect
     explorer = Explorer.from_run(run).to(device)
     env = explorer.make_env(run, config.num_envs)
+    env.transform[0] = explorer.headings(run)  # whatever its task was: they lead to new places
     actor = explorer.deterministic_actor()
 
     def wander(state: TensorDict) -> TensorDict:

@@ -50,6 +50,7 @@ class RunData(LightningDataModule):
         return cast(StageModule, self.trainer.lightning_module)
 
     def setup(self, stage: str) -> None:
+        self._module.attach(self.run)
         if stage == "fit":
             self._module.prepare(self.run)
 

@@ -2,6 +2,7 @@
 
 It has one row a state, in time order, under the keys `observation`, `achieved_goal`, `action` and
 `episode`. A row's action leads to the next row. An episode's last row has an action of zeros.
+A run whose encoder sees positions through a view also has each row's `view`, made on loading.
 """
 
 import torch
@@ -15,7 +16,15 @@ HELD_OUT_EVERY = 20  # episodes
 
 
 def load_trajectories(run: Run) -> TensorDict:
-    return TensorDict(run.load("trajectories").tensors).auto_batch_size_(1)
+    trajectories = TensorDict(run.load("trajectories").tensors).auto_batch_size_(1)
+    if view := run.view("trajectories"):
+        trajectories["view"] = view(trajectories["achieved_goal"])
+    return trajectories
+
+
+def goal_space(trajectories: TensorDict) -> Tensor:
+    """Each row's position, as the encoder sees it."""
+    return trajectories["view" if "view" in trajectories else "achieved_goal"]
 
 
 def from_rollout(rollout: TensorDict) -> TensorDict:

@@ -72,3 +72,22 @@ class Maze:
         row, column = cells.nonzero()
         height, width = cells.shape
         return CELL_SIZE * np.stack([column + 0.5 - width / 2, height / 2 - row - 0.5], axis=-1)
+
+    def boxes(self, thickness: float = CELL_SIZE) -> tuple[np.ndarray, np.ndarray]:
+        """The walls' xy centres and half sizes, [n, 2] each.
+
+        A thin wall is a post in each wall cell, and a panel between each two that are neighbours.
+        """
+        walls, half = self.walls, thickness / 2
+        parts = [(self.centres(walls), (half, half))]
+        if thickness < CELL_SIZE:
+            reach = CELL_SIZE / 2
+            eastwards, southwards = np.zeros_like(walls), np.zeros_like(walls)
+            eastwards[:, :-1] = walls[:, :-1] & walls[:, 1:]
+            southwards[:-1] = walls[:-1] & walls[1:]
+            parts += [
+                (self.centres(eastwards) + np.array([reach, 0]), (reach - half, half)),
+                (self.centres(southwards) - np.array([0, reach]), (half, reach - half)),
+            ]
+        centres = np.concatenate([centres for centres, _ in parts])
+        return centres, np.concatenate([np.tile(size, (len(each), 1)) for each, size in parts])

@@ -9,15 +9,17 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from mirage_tl.config import MAX_WORLDS, EnvConfig, validated
+from mirage_tl.config import MAX_WORLDS, EnvConfig
 from mirage_tl.envs.maze import JITTER, Maze
-from mirage_tl.envs.physics import Integrator, Physics, ThreadedPhysics, build_model
+from mirage_tl.envs.physics import ContactPhysics, Integrator, Physics, ThreadedPhysics, build_model
 from mirage_tl.envs.robots import ROBOTS
 from mirage_tl.errors import InputError
+from mirage_tl.settings import validated
 
 # A new goal is the first of these draws that is not already reached. All fail less than once in
 # 10⁸ times in the smallest maze, and a fixed count keeps the step free of host synchronisation.
 _GOAL_DRAWS = 8
+_NEAR_GOAL_DRAWS = 64  # below the full difficulty, a goal is one of the nearer of these
 # Staggered clocks share this many phases, so that most steps need no reset.
 _CLOCK_PHASES = 10
 
@@ -31,6 +33,7 @@ class MazeEnv(EnvBase):
     is marked `diverged` and `truncated`, and counts towards `divergences`.
 
     With `stagger`, the worlds' time limits are spread out, and a reset leaves the clock running.
+    With a `difficulty` below 1, goals are drawn from that share of them that lies nearest.
     """
 
     batch_locked = True
@@ -42,6 +45,7 @@ class MazeEnv(EnvBase):
         device: torch.device | str = "cpu",
         seed: int | None = None,
         stagger: bool = False,
+        contact_forces: bool = False,
     ) -> None:
         if not 1 <= num_envs <= MAX_WORLDS:
             raise InputError(
@@ -51,12 +55,14 @@ class MazeEnv(EnvBase):
         self.config = config
         self.robot = ROBOTS[config.robot]
         maze = Maze.of(config.maze)
-        model = build_model(self.robot, maze)
+        model = build_model(self.robot, maze, config.wall_thickness)
         self._integrators = {
             "exact": int(model.opt.integrator),
             "euler": int(mujoco.mjtIntegrator.mjINT_EULER),
         }
         self.integrator: Integrator = "exact"
+        self.difficulty = 1.0
+        self._contact_forces = contact_forces
         self.physics = self._make_physics(model)
         self._cells = torch.tensor(maze.centres(~maze.walls), device=self.device).float()
         self._random = torch.Generator(self.device)
@@ -66,6 +72,7 @@ class MazeEnv(EnvBase):
         self.goal = torch.zeros(num_envs, self.robot.goal_size, device=self.device)
         self.divergences = torch.zeros((), dtype=torch.long, device=self.device)
         self._state = self._read_state()
+        self._forces = torch.zeros(num_envs, self.robot.contact_size, device=self.device)
         self._clock = torch.zeros(num_envs, 1, dtype=torch.long, device=self.device)
         if stagger:
             phase = torch.arange(num_envs, device=self.device)[:, None] % _CLOCK_PHASES
@@ -78,11 +85,12 @@ class MazeEnv(EnvBase):
         if backend == "warp":
             from mirage_tl.envs.warp_physics import WarpPhysics  # slow to import
 
-            limits = self.config.max_contacts, self.config.max_constraints
-            return WarpPhysics(model, worlds, self.robot.frame_skip, self.device, *limits)
+            options = self.config.max_contacts, self.config.max_constraints, self._contact_forces
+            return WarpPhysics(model, worlds, self.robot.frame_skip, self.device, *options)
         if not on_cpu:
             raise InputError(f"the mujoco backend runs on the CPU, not on {self.device}: use warp")
-        return ThreadedPhysics(model, worlds, self.robot.frame_skip)
+        physics = ContactPhysics if self._contact_forces else ThreadedPhysics
+        return physics(model, worlds, self.robot.frame_skip)
 
     def _make_specs(self) -> None:
         worlds, robot = self.batch_size[0], self.robot
@@ -94,6 +102,8 @@ class MazeEnv(EnvBase):
             diverged=flag.clone(),
             shape=self.batch_size,
         )
+        if self._contact_forces:
+            self.observation_spec["contact_forces"] = Unbounded((worlds, robot.contact_size))
         self.action_spec = Bounded(-1.0, 1.0, (worlds, robot.action_size))
         self.reward_spec = Unbounded((worlds, 1))
         self.full_done_spec = Composite(
@@ -121,7 +131,11 @@ class MazeEnv(EnvBase):
         position = self.physics.qpos[:, : self.robot.goal_size]
         position.copy_(torch.where(mask, self._draw_point(start_cell), position))
         self.goal = torch.where(mask, self._draw_point(goal_cell), self.goal)
+        if self.difficulty < 1:
+            self.goal = torch.where(mask, self._draw_goal_near(position.float()), self.goal)
         self._state = torch.where(mask, self._read_state(), self._state)
+        if self._contact_forces:
+            self._forces = self._forces.masked_fill(mask, 0)
         if self._stagger:
             self._clock = self._clock % self.config.episode_steps
         else:
@@ -134,12 +148,18 @@ class MazeEnv(EnvBase):
         diverged = diverged | ~state.isfinite().all(-1, keepdim=True)
         self.divergences += diverged.sum()
         self._state = torch.where(diverged, self._state, state)
+        if self._contact_forces:
+            forces = self.physics.external_forces[:, 1 : 1 + self.robot.contact_bodies]
+            self._forces = torch.where(
+                diverged, self._forces, forces.flatten(1).clamp(-1, 1).float()
+            )
         self._clock = self._clock + 1
         result = self._observe(diverged, diverged | (self._clock >= self.config.episode_steps))
 
         position = result.get("achieved_goal")
         reached = self._within_reach(position, self.goal) & ~diverged
-        self.goal = torch.where(reached, self._draw_goal_away_from(position), self.goal)
+        draw = self._draw_goal_near if self.difficulty < 1 else self._draw_goal_away_from
+        self.goal = torch.where(reached, draw(position), self.goal)
         return result.set("reward", reached.float())
 
     def _read_state(self) -> Tensor:
@@ -156,6 +176,8 @@ class MazeEnv(EnvBase):
             "terminated": torch.zeros_like(truncated),
             "truncated": truncated,
         }
+        if self._contact_forces:
+            values["contact_forces"] = self._forces.clone()
         return TensorDict(values, self.batch_size, device=self.device)
 
     def _within_reach(self, position: Tensor, goal: Tensor) -> Tensor:
@@ -174,6 +196,16 @@ class MazeEnv(EnvBase):
         first_far = self._within_reach(position[:, None], goals).byte().argmin(1, keepdim=True)
         return goals.take_along_dim(first_far, dim=1)[:, 0]
 
+    def _draw_goal_near(self, position: Tensor) -> Tensor:
+        cells = self._draw_index(len(self._cells), (len(position), _NEAR_GOAL_DRAWS))
+        goals = self._draw_point(cells)
+        distance = (goals - position[:, None]).norm(dim=-1, keepdim=True)
+        distance = distance.masked_fill(distance <= self.robot.goal_radius, torch.inf)
+        nearest = distance.argsort(dim=1)[:, : max(1, int(self.difficulty * _NEAR_GOAL_DRAWS))]
+        # The earliest draw among the nearest is a uniform choice of them. A reached one never is.
+        nearest = nearest.masked_fill(distance.gather(1, nearest).isinf(), _NEAR_GOAL_DRAWS - 1)
+        return goals.take_along_dim(nearest.amin(1, keepdim=True), dim=1)[:, 0]
+
 
 def make_env(
     maze: str | tuple[str, ...] = "umaze",
@@ -181,6 +213,7 @@ def make_env(
     *,
     device: torch.device | str | None = None,
     seed: int | None = None,
+    contact_forces: bool = False,
     **options: Any,
 ) -> MazeEnv:
     """A batch of environments with exact physics, from a maze's name or its rows.
@@ -189,7 +222,8 @@ def make_env(
     `device`, a GPU is used if there is one and the back end can run on it.
     """
     config = validated(EnvConfig, {"maze": maze, **options})
-    return MazeEnv(config, num_envs, device or default_device(config.backend), seed)
+    device = device or default_device(config.backend)
+    return MazeEnv(config, num_envs, device, seed, contact_forces=contact_forces)
 
 
 def default_device(backend: str | None) -> str:

@@ -1,8 +1,10 @@
-"""The interface to the simulators, the model that they share, and the back end for CPUs."""
+"""The interface to the simulators, the model that they share, and the back ends for CPUs."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, Protocol
 
 import mujoco
+import numpy as np
 import torch
 from mujoco.batch import Batch
 from torch import Tensor
@@ -12,12 +14,20 @@ from mirage_tl.envs.robots import Robot
 
 Integrator = Literal["exact", "euler"]
 
+_DIVERGENCE = [
+    int(mujoco.mjtWarning.mjWARN_BADQPOS),
+    int(mujoco.mjtWarning.mjWARN_BADQVEL),
+    int(mujoco.mjtWarning.mjWARN_BADQACC),
+    int(mujoco.mjtWarning.mjWARN_BADCTRL),
+]
+
 
 class Physics(Protocol):
     """A batch of worlds of one model. `qpos` and `qvel` are live views: copy what you keep."""
 
     qpos: Tensor  # [worlds, nq]
     qvel: Tensor  # [worlds, nv]
+    external_forces: Tensor  # [worlds, bodies, 6] after a step, if the back end was asked for them
 
     def step(self, control: Tensor) -> Tensor:
         """Holds [worlds, nu] controls for one action. Returns [worlds], true where diverged."""
@@ -29,11 +39,11 @@ class Physics(Protocol):
         """Goes on from the same states with another `mujoco.mjtIntegrator`."""
 
 
-def build_model(robot: Robot, maze: Maze) -> mujoco.MjModel:
+def build_model(robot: Robot, maze: Maze, wall_thickness: float = CELL_SIZE) -> mujoco.MjModel:
     """The robot among the maze's walls, with the stock environment's physics."""
     spec = mujoco.MjSpec.from_file(robot.mjcf())
-    half_size = (CELL_SIZE / 2, CELL_SIZE / 2, WALL_HEIGHT / 2)
-    for x, y in maze.centres(maze.walls):
+    for (x, y), half_sides in zip(*maze.boxes(wall_thickness), strict=True):
+        half_size = (*half_sides, WALL_HEIGHT / 2)
         # With a static body each, far walls are culled in the broad phase, which is faster than
         # searching among the world body's geoms. The contacts are the same.
         wall = spec.worldbody.add_body(pos=(x, y, WALL_HEIGHT / 2))
@@ -46,12 +56,7 @@ def build_model(robot: Robot, maze: Maze) -> mujoco.MjModel:
 class ThreadedPhysics:
     """C MuJoCo in double precision, on as many threads as torch uses."""
 
-    _DIVERGENCE = (
-        int(mujoco.mjtWarning.mjWARN_BADQPOS),
-        int(mujoco.mjtWarning.mjWARN_BADQVEL),
-        int(mujoco.mjtWarning.mjWARN_BADQACC),
-        int(mujoco.mjtWarning.mjWARN_BADCTRL),
-    )
+    external_forces: Tensor
 
     def __init__(self, model: mujoco.MjModel, worlds: int, frame_skip: int) -> None:
         self._batch = Batch(model, worlds, nthread=min(worlds, torch.get_num_threads()))
@@ -64,10 +69,58 @@ class ThreadedPhysics:
         self._control.copy_(control)
         self._batch.step(nstep=self._frame_skip)
         # MuJoCo restarts a diverged world by itself, so only its warning counters tell.
-        return torch.from_numpy(self._batch.warning[:, self._DIVERGENCE, 1].any(axis=1))
+        return torch.from_numpy(self._batch.warning[:, _DIVERGENCE, 1].any(axis=1))
 
     def reset(self, mask: Tensor) -> None:
         self._batch.reset(mask.numpy(), stage=mujoco.mjtStage.mjSTAGE_NONE.value)
 
     def set_integrator(self, integrator: int) -> None:
         self._batch.expand("opt.integrator")[:] = integrator
+
+
+class ContactPhysics:
+    """As `ThreadedPhysics`, with the external forces that the stock environment reports.
+
+    Those come from `mj_rnePostConstraint` after the last RK4 stage, which `Batch` cannot call. So
+    here each thread takes its worlds through one `MjData`, at the price of a loop in Python.
+    """
+
+    def __init__(self, model: mujoco.MjModel, worlds: int, frame_skip: int) -> None:
+        threads = min(worlds, torch.get_num_threads())
+        self._model, self._frame_skip = model, frame_skip
+        self._pool = ThreadPoolExecutor(threads)
+        self._data = [mujoco.MjData(model) for _ in range(threads)]
+        self._shares = np.array_split(np.arange(worlds), threads)
+        self._initial = np.concatenate([model.qpos0, np.zeros(2 * model.nv)])
+        self._states = np.tile(self._initial, (worlds, 1))
+        self._controls = np.zeros((worlds, model.nu))
+        self._forces = np.zeros((worlds, model.nbody, 6))
+        self._warnings = np.zeros((worlds, mujoco.mjtWarning.mjNWARNING.value), dtype=int)
+        self.qpos, self.qvel, _ = torch.from_numpy(self._states).split(
+            (model.nq, model.nv, model.nv), dim=1
+        )
+        self.external_forces = torch.from_numpy(self._forces)
+
+    def step(self, control: Tensor) -> Tensor:
+        torch.from_numpy(self._controls).copy_(control)
+        list(self._pool.map(self._advance, self._data, self._shares))
+        return torch.from_numpy(self._warnings[:, _DIVERGENCE].any(axis=1))
+
+    def _advance(self, data: mujoco.MjData, worlds: np.ndarray) -> None:
+        model, kind = self._model, mujoco.mjtState
+        parts = int(kind.mjSTATE_QPOS) | int(kind.mjSTATE_QVEL) | int(kind.mjSTATE_WARMSTART)
+        control, forces, warnings = data.ctrl, data.cfrc_ext, data.warning.number
+        for world in worlds.tolist():
+            state = self._states[world]
+            mujoco.mj_setState(model, data, state, parts)
+            control[:], warnings[:] = self._controls[world], 0
+            mujoco.mj_step(model, data, self._frame_skip)
+            mujoco.mj_rnePostConstraint(model, data)
+            mujoco.mj_getState(model, data, state, parts)
+            self._forces[world], self._warnings[world] = forces, warnings
+
+    def reset(self, mask: Tensor) -> None:
+        self._states[mask.numpy()] = self._initial
+
+    def set_integrator(self, integrator: int) -> None:
+        self._model.opt.integrator = integrator

@@ -17,12 +17,17 @@ class Robot(ABC):
 
     observation_size: int
     stock_observation_sizes: tuple[int, ...]  # widths that start with the same values
+    contact_bodies: int  # they follow the world body, and the stock observation has their forces
     goal_size: int
     action_size: int
     feature_size: int  # of `to_body_frame`
     frame_skip: int
     goal_radius: float
     stock_env: str  # the Gymnasium environment with this body and these rules
+
+    @property
+    def contact_size(self) -> int:
+        return 6 * self.contact_bodies
 
     @abstractmethod
     def mjcf(self) -> str:
@@ -33,11 +38,13 @@ class Robot(ABC):
         """[..., 1]"""
 
     @abstractmethod
-    def to_body_frame(self, observation: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    def to_body_frame(
+        self, observation: Tensor, offset: Tensor, symmetric: bool = True
+    ) -> tuple[Tensor, Tensor]:
         """The state and the direction of a world-frame offset, as the body sees them.
 
         Returns the features, [..., feature_size], and the index, [..., 1], of the symmetry of the
-        body that was applied to them.
+        body that was applied to them. That is 0, the identity, unless `symmetric`.
         """
 
     @abstractmethod
@@ -57,6 +64,7 @@ class Ant(Robot):
 
     observation_size = 27
     stock_observation_sizes = (27, 105)
+    contact_bodies = 13
     goal_size = 2
     action_size = 8
     feature_size = 28
@@ -73,14 +81,16 @@ class Ant(Robot):
     def _cosine_of_tilt(self, observation: Tensor) -> Tensor:
         return 1 - 2 * observation[..., 2:4].square().sum(-1, keepdim=True)
 
-    def to_body_frame(self, observation: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    def to_body_frame(
+        self, observation: Tensor, offset: Tensor, symmetric: bool = True
+    ) -> tuple[Tensor, Tensor]:
         height, quaternion, angles, linear, angular, rates = observation.split(
             (1, 4, 8, 3, 3, 8), dim=-1
         )
         w, x, y, z = quaternion.split(1, dim=-1)
         yaw = 2 * torch.atan2(z, w)  # the twist about the vertical, which favours no leg
         bearing = torch.atan2(offset[..., 1:], offset[..., :1]) - yaw
-        turns = (bearing / (math.pi / 2)).round()
+        turns = (bearing / (math.pi / 2)).round() if symmetric else torch.zeros_like(yaw)
         turn = turns * (math.pi / 2)
 
         # Three planar vectors turn into the chosen frame: the world's z axis and the angular

@@ -30,11 +30,12 @@ class WarpPhysics:
         device: torch.device,
         max_contacts: int = 48,
         max_constraints: int = 160,
+        contact_forces: bool = False,
     ) -> None:
         wp.config.log_level = wp.LOG_WARNING
         wp.init()
         self._device = wp.device_from_torch(device)
-        self._frame_skip = frame_skip
+        self._frame_skip, self._contact_forces = frame_skip, contact_forces
         with wp.ScopedDevice(self._device):
             self._model = mjw.put_model(model)
             self._model.opt.warn_overflow = 0
@@ -42,6 +43,7 @@ class WarpPhysics:
             self._mask = wp.zeros(worlds, dtype=wp.bool)
         self.qpos = wp.to_torch(self._data.qpos)
         self.qvel = wp.to_torch(self._data.qvel)
+        self.external_forces = wp.to_torch(self._data.cfrc_ext)
         self._control = wp.to_torch(self._data.ctrl)
         self._flags = wp.to_torch(self._data.overflow)
         # The worst flags so far. The host reads a copy, so a step never waits for the device.
@@ -74,6 +76,8 @@ class WarpPhysics:
     def _advance(self) -> None:
         for _ in range(self._frame_skip):
             mjw.step(self._model, self._data)
+        if self._contact_forces:
+            mjw.rne_postconstraint(self._model, self._data)
 
     def reset(self, mask: Tensor) -> None:
         _raise_on_overflow(self._dropped)

@@ -2,36 +2,46 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from tensordict import TensorDict
 from torch_geometric.data import Data
 
 from mirage_tl.artifacts import replacing
+from mirage_tl.config import EnvConfig
 from mirage_tl.envs.maze import CELL_SIZE, Maze
 
 _EPISODES_SHOWN = 3
 _GOALS_SHOWN = 3
 
 
-def draw_run(path: Path, maze: Maze, graph: Data, episodes: TensorDict, title: str) -> None:
+def draw_run(
+    path: Path, env: EnvConfig, graph: Data | None, episodes: TensorDict, title: str
+) -> None:
     figure = Figure(figsize=(10, 5.7), layout="constrained")
     left, right = figure.subplots(1, 2)
     for axes in (left, right):
-        _draw_maze(axes, maze)
-    _draw_graph(left, graph)
+        _draw_maze(axes, Maze.of(env.maze), env.wall_thickness)
+    if graph is None:
+        left.set_title("No learned graph")
+    else:
+        _draw_graph(left, graph)
     _draw_routes(right, episodes)
     figure.suptitle(title, fontsize=10)
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=110)
 
 
-def _draw_maze(axes: Axes, maze: Maze) -> None:
+def _draw_maze(axes: Axes, maze: Maze, thickness: float) -> None:
     height, width = (CELL_SIZE * side / 2 for side in maze.walls.shape)
-    axes.imshow(maze.walls, cmap="Greys", vmin=0, vmax=3, extent=(-width, width, -height, height))
-    rim = 0.75 * CELL_SIZE  # of the outer walls, left out
+    centres, halves = maze.boxes(thickness)
+    corners = centres[:, None] + halves[:, None] * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
+    axes.add_collection(PolyCollection(list(corners), color="0.78", linewidths=0.5))
+    axes.set_aspect("equal")
+    rim = (CELL_SIZE + thickness) / 2 - 1  # a metre of the outer walls' cells is shown
     axes.set(xlim=(rim - width, width - rim), ylim=(rim - height, height - rim), xlabel="metres")
 
 

@@ -7,10 +7,11 @@ from tensordict import TensorDict
 from torchrl.envs import TransformedEnv
 
 from mirage_tl.agent import Agent
-from mirage_tl.config import EnvConfig, validated
+from mirage_tl.config import EnvConfig
 from mirage_tl.envs.maze_env import MazeEnv
 from mirage_tl.evaluation.episodes import play
 from mirage_tl.evaluation.stock import play_stock
+from mirage_tl.settings import validated
 
 
 def evaluate(
@@ -20,8 +21,9 @@ def evaluate(
     if backend == "gymnasium":
         return play_stock(agent, episodes, seed, progress)
     config = validated(EnvConfig, agent.run.config.env.model_dump() | {"backend": backend})
-    env = TransformedEnv(MazeEnv(config, episodes, agent.device, seed), agent.make_transforms())
-    return play(env, agent.actor, progress)
+    forces = agent.run.config.policy.sees_contact_forces
+    env = MazeEnv(config, episodes, agent.device, seed, contact_forces=forces)
+    return play(TransformedEnv(env, agent.make_transforms()), agent.actor, progress)
 
 
 def summarise(episodes: TensorDict) -> dict[str, Any]:

@@ -11,14 +11,17 @@ from tqdm import tqdm
 
 from mirage_tl.agent import Agent
 from mirage_tl.config import EnvConfig
-from mirage_tl.envs.maze import Maze
+from mirage_tl.envs.maze import CELL_SIZE, Maze
 from mirage_tl.envs.robots import ROBOTS
+from mirage_tl.errors import InputError
 
 _ENVS_AT_ONCE = 32
 
 
 def make_stock_env(config: EnvConfig) -> gymnasium.Env:
     """The stock environment under the paper's rules."""
+    if config.wall_thickness != CELL_SIZE:
+        raise InputError("the stock environment has no thin walls: choose another backend")
     env: Any = gymnasium.make(
         f"gymnasium_robotics:{ROBOTS[config.robot].stock_env}",
         maze_map=Maze.of(config.maze).walls.astype(int).tolist(),

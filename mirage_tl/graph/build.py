@@ -12,6 +12,7 @@ The graph is a torch-geometric `Data` with
     edge_action  [edges, action]  the mean action that set out along it
     imagined     [edges]
     masked       []               whether `x` holds the latents of positions alone
+    key          [nodes, goal]    centres in goal space, only if nodes are found there
 """
 
 import torch
@@ -25,6 +26,7 @@ from mirage_tl.errors import InputError
 from mirage_tl.graph.kmeans import cluster_means, kmeans, nearest
 
 _EXPOSURE_CELLS = 3  # across the clearance
+_CUT_ITERATIONS = 25
 _MIN_WEIGHT = 1e-3  # so that no two nodes are at no cost from each other
 
 
@@ -34,15 +36,18 @@ def build_graph(
     """The graph of `latents`, one for each row of the trajectories. Empty clusters are dropped."""
     if len(latents) < config.nodes:
         raise InputError(f"graph.nodes ({config.nodes}) is more than the {len(latents)} states")
-    centroids = kmeans(latents, config.nodes, config.iterations)
-    used, node = nearest(latents, centroids).unique(return_inverse=True)
     positions = trajectories["achieved_goal"]
+    points = trajectories.get("view", positions) if config.latents == "none" else latents
+    centroids = kmeans(points, config.nodes, config.iterations)
+    used, node = nearest(points, centroids).unique(return_inverse=True)
     graph = Data(
         x=centroids[used],
         state_x=F.normalize(cluster_means(state_latents, node, len(used))[0], dim=-1),
         pos=cluster_means(positions, node, len(used))[0],
-        masked=torch.tensor(config.latents == "masked"),
+        masked=torch.tensor(config.latents != "full"),
     )
+    if config.latents == "none":
+        graph.key, graph.x = graph.x, cluster_means(latents, node, len(used))[0]
     graph.exposure = exposure(graph.pos, positions, config.clearance)
 
     before, after = _moves(node, trajectories["episode"], config.span)
@@ -54,6 +59,19 @@ def build_graph(
     )
     graph.edge_weight = edge_weights(graph, graph.edge_index, config)
     graph.imagined = torch.zeros_like(graph.edge_count, dtype=torch.bool)
+    return graph
+
+
+def cut(graph: Data, parts: int) -> Data:
+    """The graph without the edges between its parts, which are k-means clusters of its nodes."""
+    if parts == 1:
+        return graph
+    part = nearest(graph.x, kmeans(graph.x, parts, _CUT_ITERATIONS))
+    source, target = part[graph.edge_index]
+    kept, graph = source == target, graph.clone()
+    graph.edge_index = graph.edge_index[:, kept]
+    for name in ("edge_weight", "edge_count", "edge_action", "imagined"):
+        graph[name] = graph[name][kept]
     return graph
 
 

@@ -1,5 +1,6 @@
 """Edges and routes that the data never showed, from the world models (sections 3.5 and 3.6)."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -15,6 +16,7 @@ _ROLLOUTS_AT_ONCE = 4096
 _BRIDGE_ROUNDS = 8
 _BRIDGE_STEPS = 10
 _BRIDGE_SAMPLES = 80
+_POLICY_STEPS, _STEPS_PER_WAYPOINT = 50, 5
 
 
 class Forward(Protocol):
@@ -22,6 +24,9 @@ class Forward(Protocol):
         self, latent: Tensor, samples: int, steps: int, generator: torch.Generator
     ) -> Tensor:
         """[n, samples, steps, latent]: where random actions lead from [n, latent]."""
+
+    def predict(self, latent: Tensor, action: Tensor) -> Tensor:
+        """[n, latent]: the next latents."""
 
 
 class Inverse(Protocol):
@@ -48,8 +53,24 @@ def forward_route(graph: Data, model: Forward, start: Tensor, goal: Tensor) -> T
     return torch.stack([*route, goal], dim=1)
 
 
+def policy_route(
+    graph: Data, model: Forward, latent: Tensor, goal: Tensor, policy: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """As `inverse_route`, from [n, latent] states: the nodes that the policy would pass."""
+    path = []
+    for _ in range(_POLICY_STEPS):
+        latent = model.predict(latent, policy(latent))
+        path.append(latent)
+    waypoints = torch.stack(path[_STEPS_PER_WAYPOINT - 1 :: _STEPS_PER_WAYPOINT], dim=1)
+    return torch.cat([nearest(waypoints, graph.state_x), goal[:, None]], dim=1)
+
+
 def imagine_edges(
-    graph: Data, forward: Forward, inverse: Inverse, config: ImaginationConfig, costs: GraphConfig
+    graph: Data,
+    forward: Forward | None,
+    inverse: Inverse | None,
+    config: ImaginationConfig,
+    costs: GraphConfig,
 ) -> Data:
     """A copy of the graph with the edges that the world models imagine."""
 
@@ -57,10 +78,10 @@ def imagine_edges(
         edges = edges if costs.directed else torch.cat([edges, edges.flip(0)], dim=1)
         return _with_imagined(graph, edges, config.cost, costs)
 
-    if config.forward:
+    if forward and config.forward:
         graph = extended(graph, _forward_edges(graph, forward, config))
     # Each round gives every part a way to some part that it could not reach, so this ends.
-    while config.inverse and (gaps := _narrowest_gaps(graph)).numel():
+    while inverse and config.inverse and (gaps := _narrowest_gaps(graph)).numel():
         start, goal = gaps
         route = inverse_route(graph, inverse, start, goal)
         chains = torch.cat([start[:, None], route, goal[:, None]], dim=1)

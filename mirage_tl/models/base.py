@@ -9,9 +9,10 @@ from lightning import LightningModule
 from tensordict import TensorDict
 from torch import Tensor
 
-from mirage_tl.config import TrainingConfig, validated
+from mirage_tl.config import TrainingConfig
 from mirage_tl.errors import InputError, MirageError
 from mirage_tl.runs import Run
+from mirage_tl.settings import validated
 
 Sampler = Callable[[], TensorDict]
 
@@ -38,13 +39,24 @@ class StageModule(LightningModule, ABC):
         artifact = run.load(cls.stage)
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random stream alone
             module = cls(artifact.settings[cls.stage], run.sizes)
+            module.attach(run)
         try:
-            module.load_state_dict(artifact.tensors)
+            module.restore(run, artifact.tensors)
         except RuntimeError:
             raise InputError(
                 f"{run.files[cls.stage]} does not have the sizes in the run's config.yaml"
             ) from None
         return module.requires_grad_(False).eval()
+
+    def attach(self, run: Run) -> None:
+        """Builds any parts that are shaped by the run's earlier stages."""
+
+    def artifact_tensors(self) -> dict[str, Tensor]:
+        return self.state_dict()
+
+    def restore(self, run: Run, tensors: dict[str, Tensor]) -> None:
+        """Takes back what `artifact_tensors` gave."""
+        self.load_state_dict(tensors)
 
     def prepare(self, run: Run) -> None:
         """Takes what it needs from the run before the first training step."""

@@ -1,12 +1,14 @@
 """The masked encoder, which puts states and goals on one unit sphere (section 3.2)."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor
 
 from mirage_tl.config import EncoderConfig
-from mirage_tl.data.trajectories import WindowSampler, load_trajectories, split
+from mirage_tl.data.trajectories import WindowSampler, goal_space, load_trajectories, split
 from mirage_tl.models.base import Sampler, StageModule
 from mirage_tl.models.networks import Normaliser, mlp
 from mirage_tl.runs import Run
@@ -36,7 +38,7 @@ def linear_probe(x: Tensor, y: Tensor, held_x: Tensor, held_y: Tensor) -> Tensor
 
 
 def states_of(trajectories: TensorDict) -> Tensor:
-    return torch.cat([trajectories["observation"], trajectories["achieved_goal"]], dim=-1)
+    return torch.cat([trajectories["observation"], goal_space(trajectories)], dim=-1)
 
 
 class Encoder(StageModule):
@@ -65,6 +67,18 @@ class Encoder(StageModule):
         flag = masked.expand(*state.shape[:-1], 1)
         inputs = torch.cat([proprioception.masked_fill(flag, 0), position, flag], dim=-1)
         return F.normalize(self.trunk(inputs), dim=-1)
+
+    def encode_task(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """[..., 3, latent]: the state, its position alone and the goal, in one pass."""
+        size = self.sizes["observation"]
+        observation, position = inputs["observation"][..., :size], inputs["achieved_goal"]
+        state = torch.cat([observation, position], dim=-1).float()
+        goal = F.pad(inputs["desired_goal"].float(), (size, 0))
+        masked = torch.arange(3, device=state.device)[:, None] > 0
+        return self(torch.stack([state, state, goal], dim=-2), masked)
+
+    def decode(self, latent: Tensor) -> Tensor:
+        return self.standardise.undo(self.decoder(latent))
 
     @torch.no_grad()
     def encode_trajectories(self, trajectories: TensorDict, masked: bool) -> Tensor:
@@ -111,14 +125,18 @@ class Encoder(StageModule):
         z_anchor = torch.where(mask_anchor, z_goal, z)
         predicted_next = self.forward_head(torch.cat([z, action], dim=-1))
         predicted_action = self.inverse_head(torch.cat([z, z_next], dim=-1))
+        decoded, truth = self.decoder(z), self.standardise(state)
         terms = {
             "contrastive": info_nce(z_anchor, z_positive, config.temperature),
             # Eq. 3
             "forward": squared_distance(predicted_next, z_next.detach()),
             "inverse": squared_distance(predicted_action, action),
-            "reconstruction": squared_distance(self.decoder(z), self.standardise(state)),
+            "reconstruction": squared_distance(decoded, truth),
             "alignment": squared_distance(z, z_goal),
         }
+        if config.position_weight:
+            both, size = torch.stack([decoded, self.decoder(z_goal)]), self.sizes["observation"]
+            terms["position"] = squared_distance(both[..., size:], truth[..., size:])
         weighted = [getattr(config, f"{name}_weight") * term for name, term in terms.items()]
         return {"loss": torch.stack(weighted).sum(), **terms}
 

@@ -52,6 +52,10 @@ class ForwardModel(StageModule):
             stds.append(std)
         return torch.stack(means, dim=2), torch.stack(stds, dim=2)
 
+    def predict(self, latent: Tensor, action: Tensor) -> Tensor:
+        """The members' mean next latent, on the unit sphere, for [n, width] values."""
+        return F.normalize(self.unroll(latent, action[:, None])[0].mean(0)[:, 0], dim=-1)
+
     @torch.no_grad()
     def imagine(
         self, latent: Tensor, samples: int, steps: int, generator: torch.Generator

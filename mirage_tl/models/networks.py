@@ -1,5 +1,6 @@
 """The layers that the models share."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -7,11 +8,20 @@ import torch
 from torch import Tensor, nn
 
 
-def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
+class Gate(nn.Module):
+    """SiLU(a) · b, for the two halves of its input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        a, b = x.chunk(2, dim=-1)
+        return nn.functional.silu(a) * b
+
+
+def mlp(inputs: int, hidden: Sequence[int], outputs: int, gated: bool = False) -> nn.Sequential:
+    widths = [inputs, *hidden]
     layers: list[nn.Module] = []
-    for before, after in pairwise([inputs, *hidden]):
-        layers += [nn.Linear(before, after), nn.SiLU()]
-    return nn.Sequential(*layers, nn.Linear(hidden[-1], outputs))
+    for before, after in pairwise(widths):
+        layers += [nn.Linear(before, after * (2 if gated else 1)), Gate() if gated else nn.SiLU()]
+    return nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
 
 
 class EnsembleMLP(nn.Module):
@@ -58,3 +68,32 @@ class Normaliser(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) * self.scale).clamp(-self.limit, self.limit)
+
+    def undo(self, standardised: Tensor) -> Tensor:
+        return standardised / self.scale + self.mean
+
+
+class PolicyNetwork(nn.Module):
+    """A perceptron on its inputs, joined and normalised, which starts with orthogonal weights."""
+
+    def __init__(
+        self,
+        normaliser: Normaliser,
+        hidden: list[int],
+        outputs: int,
+        gain: float = 1.0,
+        scale: float = 1.0,
+        gated: bool = False,
+    ) -> None:
+        super().__init__()
+        self.normaliser, self.scale = normaliser, scale
+        self.layers = mlp(len(normaliser.mean), hidden, outputs, gated)
+        *inner, last = (layer for layer in self.layers if isinstance(layer, nn.Linear))
+        for layer in (*inner, last):
+            nn.init.orthogonal_(layer.weight, gain if layer is last else math.sqrt(2))
+            nn.init.zeros_(layer.bias)
+        self.hidden_weights = [layer.weight for layer in inner]
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        x = torch.cat(inputs, dim=-1) if len(inputs) > 1 else inputs[0]
+        return self.scale * self.layers(self.normaliser(x))

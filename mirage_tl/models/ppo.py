@@ -1,259 +1,37 @@
-"""The policy that follows subgoals, trained by PPO (section 3.7)."""
+"""The policy that follows subgoals (section 3.7), and the explorer that comes before it."""
 
-import math
-from collections.abc import Iterator
-from functools import cached_property, partial
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
 from tensordict import TensorDict
-from tensordict.nn import InteractionType, TensorDictModule
 from torch import Tensor, nn
 from torchrl.envs import Compose, Transform, TransformedEnv
-from torchrl.modules import IndependentNormal, ProbabilisticActor
-from torchrl.objectives import ClipPPOLoss
-from torchrl.objectives.value import GAE
 
 from mirage_tl.config import ExplorerConfig, PolicyConfig
-from mirage_tl.data.rollouts import take, transitions
-from mirage_tl.envs.maze_env import MazeEnv
-from mirage_tl.errors import InputError, SimulationError
-from mirage_tl.evaluation.episodes import play
-from mirage_tl.models.base import Sampler, StageModule
-from mirage_tl.models.muon import Muon
-from mirage_tl.models.networks import Normaliser, mlp
-from mirage_tl.runs import Run
-from mirage_tl.transforms import BodyFrame, Planner, ProgressReward, RandomHeading
-
-_INPUT = "body_state"
-_ROLLOUT_KEYS = (
-    *(_INPUT, "action", "action_log_prob"),
-    *(("next", key) for key in (_INPUT, "reward", "done", "terminated", "diverged", "task_reward")),
+from mirage_tl.errors import InputError
+from mirage_tl.models.encoder import Encoder, states_of
+from mirage_tl.models.end_to_end import Representation
+from mirage_tl.models.inputs import PRIVILEGED_KEYS, ReadOut, actor_keys, frame_transforms
+from mirage_tl.models.learner import Learner, Wiring
+from mirage_tl.models.novelty import Novelty
+from mirage_tl.runs import REFRESHED, Run
+from mirage_tl.transforms import (
+    BodyFrame,
+    Planner,
+    Privileged,
+    RandomHeading,
+    Unplanned,
+    VisitedPlaces,
 )
-_VALUE_SCALE = 3.0  # returns are about this large, and the critic's output is about 1
-_VALIDATION_EPISODES = 32
+
+_STEPS_PER_PLACE = 100
+_STATE = ("observation", "achieved_goal")
+_REFRESHED_GRAPH = f"{REFRESHED}imagination."
 
 
-class _Network(nn.Module):
-    """A perceptron on normalised inputs, which starts with orthogonal weights."""
-
-    def __init__(
-        self, normaliser: Normaliser, hidden: list[int], outputs: int, gain: float, scale: float = 1
-    ) -> None:
-        super().__init__()
-        self.normaliser, self.scale = normaliser, scale
-        self.layers = mlp(len(normaliser.mean), hidden, outputs)
-        *inner, last = (layer for layer in self.layers if isinstance(layer, nn.Linear))
-        for layer in (*inner, last):
-            nn.init.orthogonal_(layer.weight, gain if layer is last else math.sqrt(2))
-            nn.init.zeros_(layer.bias)
-        self.hidden_weights = [layer.weight for layer in inner]
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.scale * self.layers(self.normaliser(x))
-
-
-class PPO(StageModule):
-    """A batch is one rollout, and a training step is PPO's epochs over it."""
-
-    stage = "policy"
-    config_type = PolicyConfig
-    config: PolicyConfig
-    validation_batches = 1
-
-    def __init__(self, config: PolicyConfig, sizes: dict[str, int]) -> None:
-        super().__init__(config, sizes)
-        self.automatic_optimization = False
-        config = self.config
-        self.normaliser = Normaliser(sizes[_INPUT], limit=6.0)
-        self.mean = _Network(self.normaliser, config.hidden, sizes["action"], gain=0.01)
-        self.value = _Network(self.normaliser, config.hidden, 1, gain=1.0, scale=_VALUE_SCALE)
-        self.noise = config.noise
-
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the standard deviation of the action."""
-        mean = self.mean(inputs).float()
-        return mean, torch.full_like(mean, self.noise)
-
-    def deterministic_actor(self) -> TensorDictModule:
-        return TensorDictModule(self.mean, [_INPUT], ["action"])
-
-    def stochastic_actor(self) -> ProbabilisticActor:
-        return ProbabilisticActor(
-            TensorDictModule(self.forward, [_INPUT], ["loc", "scale"]),
-            in_keys=["loc", "scale"],
-            distribution_class=IndependentNormal,
-            return_log_prob=True,
-            default_interaction_type=InteractionType.RANDOM,
-        )
-
-    @cached_property
-    def _objective(self) -> tuple[GAE, ClipPPOLoss]:
-        """TorchRL's views of the two networks. The tuple keeps them out of the state dict."""
-        critic = TensorDictModule(self.value, [_INPUT], ["state_value"])
-        advantage = GAE(
-            gamma=self.config.gamma,
-            lmbda=self.config.gae_lambda,
-            value_network=critic,
-            vectorized=False,
-            deactivate_vmap=True,
-            device=self.device,
-        )
-        loss = ClipPPOLoss(
-            self.stochastic_actor(),
-            critic,
-            clip_epsilon=self.config.clip,
-            entropy_bonus=False,
-            loss_critic_type="l2",
-            critic_coeff=_VALUE_SCALE**-2,
-            log_explained_variance=False,
-            functional=False,
-            device=self.device,
-        )
-        return advantage, loss
-
-    # Experience
-
-    def subgoals(self, run: Run) -> Transform:
-        return Planner.from_run(run)
-
-    def make_transforms(self, run: Run) -> Compose:
-        """All that stands between an environment and the actor."""
-        return Compose(self.subgoals(run), BodyFrame(run.robot)).to(self.device)
-
-    def make_env(self, run: Run, num_envs: int, stagger: bool = False) -> TransformedEnv:
-        """A training environment. Its last transform is the reward, which ends it at a fall."""
-        config = self.config
-        reward = ProgressReward(
-            run.robot, config.goal_bonus, config.fall_penalty, config.effort_penalty
-        )
-        env = MazeEnv(run.config.env, num_envs, self.device, stagger=stagger)
-        return TransformedEnv(env, self.make_transforms(run)).append_transform(reward)
-
-    def sampler(self, run: Run, validation: bool) -> Sampler:
-        if validation:
-            return partial(self._score, run)
-        return partial(next, self._rollouts(run))
-
-    def _rollouts(self, run: Run) -> Iterator[TensorDict]:
-        config = self.config
-        env = self.make_env(run, config.num_envs, stagger=True)
-        stream = transitions(env, self.stochastic_actor())
-        while True:
-            exact = self.progress >= 1 - config.exact_share
-            env.base_env.set_integrator("exact" if exact else "euler")
-            penalty = self.scheduled(config.fall_penalty, config.final_fall_penalty)
-            env.transform[-1].fall_penalty = penalty
-            self.noise = self.scheduled(config.noise, config.final_noise)
-            yield take(stream, config.rollout_steps, _ROLLOUT_KEYS)
-
-    def _score(self, run: Run) -> TensorDict:
-        env = MazeEnv(run.config.env, _VALIDATION_EPISODES, self.device)
-        return play(TransformedEnv(env, self.make_transforms(run)), self.deterministic_actor())
-
-    def losses(self, batch: TensorDict) -> dict[str, Tensor]:
-        """For validation, whose batch is whole episodes on the exact physics."""
-        goals = batch["goals"].float()
-        return {
-            "loss": -goals.mean(),
-            "goals": goals.mean(),
-            "any_goal": (goals > 0).float().mean(),
-        }
-
-    @property
-    def _rollout_size(self) -> int:
-        return self.config.num_envs * self.config.rollout_steps * self.trainer.world_size
-
-    @property
-    def training_batches(self) -> int:
-        return math.ceil(self.config.steps / self._rollout_size)
-
-    @property
-    def env_steps(self) -> int:
-        return self.batches_done * self._rollout_size
-
-    # Learning
-
-    def prepare(self, run: Run) -> None:
-        if self.config.warm_start and run.has("explorer"):
-            explorer = Explorer.from_run(run)
-            if explorer.config.hidden != self.config.hidden:
-                raise InputError(
-                    f"the policy's hidden layers {self.config.hidden} differ from the explorer's "
-                    f"{explorer.config.hidden}: make them equal, or set warm_start to false"
-                )
-            self.load_state_dict(explorer.state_dict())
-
-    def configure_optimizers(self) -> Any:
-        matrices = self.mean.hidden_weights + self.value.hidden_weights
-        others = [p for p in self.parameters() if not any(p is matrix for matrix in matrices)]
-        adam_rate, muon_rate = self.learning_rates
-        return [
-            torch.optim.Adam(others, adam_rate, eps=1e-5, fused=True),
-            Muon(matrices, muon_rate),
-        ]
-
-    @property
-    def learning_rates(self) -> tuple[float, ...]:
-        return self.config.learning_rate, self.config.muon_learning_rate
-
-    @torch.no_grad()
-    def with_advantages(self, rollout: TensorDict) -> TensorDict:
-        """The rollout's usable steps, flat, with their `advantage` and `value_target`.
-
-        The critic stands in for what would have followed a time limit, but not a fall. A step that
-        diverged is dropped, and the step before it is treated as a time limit.
-        """
-        rollout = rollout.copy()
-        diverged, done = rollout["next", "diverged"], rollout["next", "done"].clone()
-        done[:, :-1] |= diverged[:, 1:]
-        self._objective[0](rollout.set(("next", "done"), done))
-        keys = (_INPUT, "action", "action_log_prob", "advantage", "value_target", "state_value")
-        return rollout.select(*keys)[~diverged[..., 0]]
-
-    def training_step(self, batch: TensorDict) -> None:
-        config, steps = self.config, self.with_advantages(batch)
-        if len(steps) < batch.numel() / 2:
-            raise SimulationError(f"most of the {self.stage}'s worlds diverged in one rollout")
-        advantage = steps["advantage"]
-        steps["advantage"] = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-        # Counted from the whole rollout, so that every rank takes the same number of steps.
-        minibatches = batch.numel() // config.batch_size
-        for _ in range(config.epochs):
-            for rows in torch.randperm(len(steps), device=self.device).tensor_split(minibatches):
-                result = self._update(steps[rows])
-        self.normaliser.update(steps[_INPUT])  # afterwards, so that the ratios start at 1
-        self._log_rollout(batch["next"], steps, result)
-
-    def _update(self, minibatch: TensorDict) -> TensorDict:
-        result = self._objective[1](minibatch)
-        self.zero_grad()
-        self.manual_backward(result["loss_objective"] + result["loss_critic"])
-        nn.utils.clip_grad_norm_(self.parameters(), self.config.max_grad_norm, foreach=True)
-        adam, muon = cast(list[Any], self.optimizers())
-        adam.step()
-        muon.step()
-        return result.detach()
-
-    def _log_rollout(self, outcomes: TensorDict, steps: TensorDict, result: TensorDict) -> None:
-        target = steps["value_target"]
-        headline = {
-            "goals_per_1000_steps": 1000 * outcomes["task_reward"].mean(),
-            "falls_per_1000_steps": 1000 * outcomes["terminated"].float().mean(),
-        }
-        details = {
-            "reward": outcomes["reward"].mean(),
-            "divergences": outcomes["diverged"].sum().float(),
-            "explained_variance": 1 - (target - steps["state_value"]).var() / target.var(),
-            "env_steps": float(self.env_steps + self._rollout_size),
-            **result.select("loss_objective", "loss_critic", "kl_approx", "clip_fraction"),
-        }
-        self.log_dict(headline, prog_bar=True, sync_dist=True)
-        self.log_dict({f"train/{name}": value for name, value in details.items()}, sync_dist=True)
-
-
-class Explorer(PPO):
-    """The same learner, sent along random headings. It collects the data before any graph."""
+class Explorer(Learner):
+    """Learns to walk, and collects the data, before there is any graph."""
 
     stage = "explorer"
     config_type = ExplorerConfig
@@ -262,5 +40,218 @@ class Explorer(PPO):
     def __init__(self, config: ExplorerConfig, sizes: dict[str, int]) -> None:
         super().__init__(config, sizes)
 
-    def subgoals(self, run: Run) -> Transform:
+    def make_transforms(self, run: Run) -> Compose:
+        robot = run.robot
+        subgoals: Transform = self.headings(run)
+        if self.config.task == "places":
+            subgoals = VisitedPlaces(robot.goal_size, robot.goal_radius, _STEPS_PER_PLACE)
+        return Compose(subgoals, BodyFrame(robot, self.config.symmetry)).to(self.device)
+
+    def headings(self, run: Run) -> RandomHeading:
         return RandomHeading(run.robot.goal_size, self.config.heading_steps)
+
+    def prepare(self, run: Run) -> None:
+        _warm_start(self, run)
+
+
+def _warm_start(learner: Learner, run: Run) -> None:
+    if not (learner.config.warm_start and run.has("explorer")):
+        return
+    explorer = Explorer.from_run(run)
+    if explorer.config.hidden != learner.config.hidden:
+        raise InputError(
+            f"the policy's hidden layers {learner.config.hidden} differ from the explorer's "
+            f"{explorer.config.hidden}: make them equal, or set warm_start to false"
+        )
+    learner.mean.load_state_dict(explorer.mean.state_dict())
+    if learner.wiring.critic_keys == explorer.wiring.critic_keys:
+        learner.value.load_state_dict(explorer.value.state_dict())
+
+
+class PPO(Learner):
+    """Every row of Table 1, with the options that help an actor to learn from latents."""
+
+    stage = "policy"
+    config_type = PolicyConfig
+    config: PolicyConfig
+
+    def __init__(self, config: PolicyConfig, sizes: dict[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.readout: ReadOut | None = None
+        self.representation: Representation | None = None
+        self.novelty: Novelty | None = None
+        if self.config.novelty_bonus:
+            self.novelty = Novelty(sum(sizes[key] for key in _STATE))
+
+    @property
+    def wiring(self) -> Wiring:
+        config = self.config
+        keys = actor_keys(config)
+        return Wiring(
+            actor_keys=keys,
+            network_keys=("body_state",) if config.readout else keys,
+            critic_keys=PRIVILEGED_KEYS if self._privileged_critic else keys,
+            gated=config.gated,
+        )
+
+    @property
+    def _privileged_critic(self) -> bool:
+        return self.config.asymmetric_critic or self.config.readout
+
+    def attach(self, run: Run) -> None:
+        config = run.config.with_stage("policy", self.config)  # under `fit` they may not fit
+        self._robot = run.robot
+        if config.policy.readout and self.readout is None:
+            self.readout = ReadOut(Encoder.from_run(run), run.robot, config.policy.symmetry)
+        if config.policy.end_to_end and self.representation is None:
+            self.representation = Representation(run)
+
+    def prepare(self, run: Run) -> None:
+        if self.config.starts_from(run.config.explorer):
+            _warm_start(self, run)
+        if self.config.imitation:
+            self._teacher = (Explorer.from_run(run),)  # the tuple keeps it out of the state dict
+
+    def artifact_tensors(self) -> dict[str, Tensor]:
+        tensors = self.state_dict()
+        if self.representation is not None:
+            run = self.representation.refresh()
+            graph = run.load("imagination").tensors if run.config.planner.uses_graph else {}
+            tensors |= {_REFRESHED_GRAPH + name: tensor for name, tensor in graph.items()}
+        return tensors
+
+    def restore(self, run: Run, tensors: dict[str, Tensor]) -> None:
+        weights = {k: v for k, v in tensors.items() if not k.startswith(_REFRESHED_GRAPH)}
+        super().restore(run, weights)
+        if self.representation is not None:
+            self.representation.run = run.refreshed()
+
+    # Acting
+
+    def action_mean(self, *inputs: Tensor) -> Tensor:
+        if self.readout is None:
+            return self.mean(*inputs)
+        state, symmetry = self.readout(*inputs[:2])
+        return self._robot.from_body_frame(self.mean(state), symmetry)
+
+    def network_inputs(self, steps: TensorDict) -> list[Tensor]:
+        if self.readout is None:
+            return super().network_inputs(steps)
+        return [self.readout(steps["latent"], steps["subgoal_latent"])[0]]
+
+    def make_transforms(self, run: Run) -> Compose:
+        frame = frame_transforms(self.config, run.robot)
+        return Compose(self._subgoals(run), *frame).to(self.device)
+
+    def _subgoals(self, run: Run) -> Transform:
+        source: Planner | Unplanned
+        if self.representation is not None:
+            run = self.representation.run or self.representation.refresh()
+        if run.config.planner.source == "none":
+            encoder = Encoder.from_run(run) if self.config.sees_latents else None
+            source = Unplanned(run.robot.goal_size, encoder)
+        else:
+            source = Planner.from_run(run)
+            frame = Compose(*frame_transforms(self.config, run.robot)).to(self.device)
+            source.policy = partial(self._imagined_action, source, frame)
+        if self.representation is not None:
+            source.encoder = self.representation.encoder  # it moves between refreshes too
+        return source
+
+    def _imagined_action(
+        self, planner: Planner, frame: Compose, latent: Tensor, goal: Tensor, goal_latent: Tensor
+    ) -> Tensor:
+        """The motor command in a state that the forward model imagines, heading for the goal."""
+        robot = self._robot
+        observation, position = planner.encoder.decode(latent).split(
+            (robot.observation_size, robot.goal_size), dim=-1
+        )
+        values = {"observation": observation, "achieved_goal": position, "latent": latent}
+        values |= {"contact_forces": latent.new_zeros(len(latent), robot.contact_size)}
+        values |= dict.fromkeys(("subgoal", "desired_goal"), goal)
+        values |= dict.fromkeys(("subgoal_latent", "goal_latent"), goal_latent)
+        state = self.deterministic_actor()(frame(TensorDict(values, [len(latent)])))
+        return frame._inv_call(state)["action"]
+
+    # Experience
+
+    def make_env(self, run: Run, num_envs: int, stagger: bool = False) -> TransformedEnv:
+        env = super().make_env(run, num_envs, stagger)
+        if self._privileged_critic or self.config.imitation:
+            env.insert_transform(-1, Privileged(run.robot, run.config.explorer.symmetry))
+        return env
+
+    def adjust(self, env: TransformedEnv, run: Run) -> None:
+        super().adjust(env, run)
+        config = self.config
+        if config.curriculum_share:
+            env.base_env.difficulty = min(1.0, self.progress / config.curriculum_share)
+        due = self.batches_done and self.batches_done % config.refresh_every == 0
+        if self.representation is not None and due:
+            self.representation.refresh()
+            env.transform[0] = self._subgoals(run).to(self.device)
+
+    @property
+    def step_keys(self) -> set[str]:
+        config, keys = self.config, super().step_keys
+        if config.imitation:
+            keys |= {"true_body_state", "true_symmetry"}
+            keys |= {"symmetry"} if "body_state" in self.wiring.actor_keys else set()
+        if config.novelty_bonus or config.end_to_end:
+            keys |= {*_STATE, "desired_goal"}
+        return keys
+
+    # Learning
+
+    @torch.no_grad()
+    def with_advantages(self, rollout: TensorDict) -> TensorDict:
+        if self.novelty is not None:
+            bonus = self.config.novelty_bonus * self.novelty.bonus(states_of(rollout["next"]))
+            rollout = rollout.copy().set(("next", "reward"), rollout["next", "reward"] + bonus)
+        steps = super().with_advantages(rollout)
+        if self._imitating:
+            taught = self._teacher[0].to(self.device).mean(steps["true_body_state"]).clamp(-1, 1)
+            steps["taught"] = self._robot.from_body_frame(taught, steps["true_symmetry"].long())
+        return steps
+
+    @property
+    def _imitating(self) -> float:
+        """The share of imitation's first weight that is left."""
+        config = self.config
+        return config.imitation and max(0.0, 1 - self.progress / config.imitation_share)
+
+    def minibatch_losses(self, steps: TensorDict) -> dict[str, Tensor]:
+        if self.representation is not None:
+            steps = self.representation.encode(steps)
+        losses = super().minibatch_losses(steps)
+        if self._imitating:
+            command = steps["loc"]
+            if "symmetry" in steps:
+                command = self._robot.from_body_frame(command, steps["symmetry"].long())
+            # KL(π ‖ teacher), for two Gaussians with one deviation
+            gap = ((command - steps["taught"]) / steps["scale"].detach()).square().sum(-1) / 2
+            losses["loss_imitation"] = self.config.imitation * self._imitating * gap.mean()
+        if self.novelty is not None:
+            losses["loss_novelty"] = self.novelty(states_of(steps)).mean()
+        if self.representation is not None:
+            losses["loss_representation"] = self.representation.own_loss()
+        return losses
+
+    def policy_parameters(self) -> list[nn.Parameter]:
+        others = set() if self.representation is None else set(self.representation.parameters())
+        return [each for each in super().policy_parameters() if each not in others]
+
+    def configure_optimizers(self) -> Any:
+        optimisers = super().configure_optimizers()
+        if self.representation is not None:
+            rate = self.config.encoder_learning_rate
+            optimisers.append(torch.optim.Adam(self.representation.parameters(), rate, fused=True))
+        return optimisers
+
+    @property
+    def learning_rates(self) -> tuple[float, ...]:
+        adam, *muon = super().learning_rates
+        # Copying a teacher is supervised learning, which bears far larger steps than PPO does.
+        boost = 1 + self.config.imitation_boost * self._imitating
+        encoder = [] if self.representation is None else [self.config.encoder_learning_rate]
+        return (adam, *(rate * boost for rate in muon), *encoder)

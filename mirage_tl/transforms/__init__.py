@@ -1,8 +1,19 @@
 """TorchRL transforms. Training, evaluation and `Agent.act` all run these."""
 
-from mirage_tl.transforms.body_frame import BodyFrame
+from mirage_tl.transforms.body_frame import BodyFrame, Compass, Privileged
 from mirage_tl.transforms.planner import Planner
 from mirage_tl.transforms.progress_reward import ProgressReward
 from mirage_tl.transforms.random_heading import RandomHeading
+from mirage_tl.transforms.unplanned import Unplanned
+from mirage_tl.transforms.visited_places import VisitedPlaces
 
-__all__ = ["BodyFrame", "Planner", "ProgressReward", "RandomHeading"]
+__all__ = [
+    "BodyFrame",
+    "Compass",
+    "Planner",
+    "Privileged",
+    "ProgressReward",
+    "RandomHeading",
+    "Unplanned",
+    "VisitedPlaces",
+]

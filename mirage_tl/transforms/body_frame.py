@@ -1,7 +1,9 @@
 """The policy's view of the world: its own state and its subgoal, from the body's frame."""
 
 import torch
+import torch.nn.functional as F
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from mirage_tl.envs.robots import Robot
 from mirage_tl.transforms.base import Observer, Values
@@ -9,26 +11,76 @@ from mirage_tl.transforms.base import Observer, Values
 _FAR = 3.0  # metres: all subgoals beyond this look alike
 
 
+def body_state(
+    robot: Robot, observation: Tensor, offset: Tensor, symmetric: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The body's features with an offset's direction and length, and the symmetry that was used."""
+    observation = observation[..., : robot.observation_size].float()
+    features, symmetry = robot.to_body_frame(observation, offset, symmetric)
+    return torch.cat([features, _distance(offset)], dim=-1), symmetry
+
+
+def offset_to_subgoal(inputs: TensorDictBase) -> Tensor:
+    return inputs.get("subgoal") - inputs.get("achieved_goal").float()
+
+
+def _distance(offset: Tensor) -> Tensor:
+    return offset.norm(dim=-1, keepdim=True).clamp(max=_FAR)
+
+
 class BodyFrame(Observer):
     """Adds `body_state`, and turns the `action` chosen from it back into motor commands.
 
-    `symmetry` records which of the body's equivalent frames `body_state` is in.
+    `symmetry` records which of the body's equivalent frames `body_state` is in. Unless `aimed`, the
+    subgoal plays no part: the direction in `body_state` is then that of the world's x axis.
     """
 
-    def __init__(self, robot: Robot) -> None:
+    def __init__(self, robot: Robot, symmetric: bool = True, aimed: bool = True) -> None:
         super().__init__(
-            ["observation", "achieved_goal", "subgoal"],
+            ["observation", "achieved_goal", *(["subgoal"] if aimed else [])],
             {"body_state": robot.feature_size + 1, "symmetry": 1},
         )
-        self.robot = robot
+        self.robot, self.symmetric, self.aimed = robot, symmetric, aimed
 
     def observe(self, inputs: TensorDictBase, last: Values) -> Values:
-        observation = inputs.get("observation")[..., : self.robot.observation_size].float()
-        offset = inputs.get("subgoal") - inputs.get("achieved_goal").float()
-        features, symmetry = self.robot.to_body_frame(observation, offset)
-        distance = offset.norm(dim=-1, keepdim=True).clamp(max=_FAR)
-        return {"body_state": torch.cat([features, distance], dim=-1), "symmetry": symmetry.float()}
+        if self.aimed:
+            offset = offset_to_subgoal(inputs)
+        else:
+            offset = torch.zeros_like(inputs.get("achieved_goal"), dtype=torch.float32)
+            offset[..., 0] = 1
+        state, symmetry = body_state(self.robot, inputs.get("observation"), offset, self.symmetric)
+        return {"body_state": state, "symmetry": symmetry.float()}
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         action, symmetry = tensordict.get("action").clamp(-1, 1), tensordict.get("symmetry").long()
         return tensordict.set("action", self.robot.from_body_frame(action, symmetry))
+
+
+class Compass(Observer):
+    """Adds the subgoal's `bearing`: its direction along the world's axes, and its distance."""
+
+    def __init__(self, goal_size: int) -> None:
+        super().__init__(["achieved_goal", "subgoal"], {"bearing": goal_size + 1})
+
+    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
+        offset = offset_to_subgoal(inputs)
+        return {"bearing": torch.cat([F.normalize(offset, dim=-1), _distance(offset)], dim=-1)}
+
+
+class Privileged(Observer):
+    """Adds what only training may use, for a critic and for an explorer that teaches.
+
+    These are `true_body_state` and `true_symmetry`, as an aimed `BodyFrame` gives them.
+    """
+
+    def __init__(self, robot: Robot, symmetric: bool = True) -> None:
+        super().__init__(
+            ["observation", "achieved_goal", "subgoal"],
+            {"true_body_state": robot.feature_size + 1, "true_symmetry": 1},
+        )
+        self.robot, self.symmetric = robot, symmetric
+
+    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
+        observation, offset = inputs.get("observation"), offset_to_subgoal(inputs)
+        state, symmetry = body_state(self.robot, observation, offset, self.symmetric)
+        return {"true_body_state": state, "true_symmetry": symmetry.float()}

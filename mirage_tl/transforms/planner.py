@@ -1,5 +1,6 @@
 """Planning over the latent graph (section 3.6 and Algorithm 1)."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,14 +10,19 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch_geometric.data import Data
 
-from mirage_tl.config import PlannerConfig, validated
-from mirage_tl.graph.imagination import forward_route, inverse_route
+from mirage_tl.config import PlannerConfig
+from mirage_tl.envs.maze import Maze
+from mirage_tl.errors import InputError
+from mirage_tl.graph.imagination import forward_route, inverse_route, policy_route
 from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import look_ahead, shortest_paths
+from mirage_tl.graph.roadmap import roadmap
 from mirage_tl.models.encoder import Encoder
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.models.inverse import InverseModel
+from mirage_tl.models.view import View
 from mirage_tl.runs import Run
+from mirage_tl.settings import validated
 from mirage_tl.transforms.base import Observer, Values
 
 _BRIDGES: dict[str, type[InverseModel | ForwardModel]] = {
@@ -33,6 +39,7 @@ class _Whereabouts(NamedTuple):
     here: Tensor  # the nearest node
     target: Tensor  # the goal's nearest node
     new_goal: Tensor
+    task: tuple[Tensor, Tensor, Tensor]  # the whole state's latent, the goal, and its latent
 
 
 class Planner(Observer):
@@ -45,6 +52,9 @@ class Planner(Observer):
     Where the graph has no path, `bridge` imagines a route, which is followed until the agent
     stands on a node that has one. Without a bridge the planner then aims at the goal. Only on such
     a graph does a step wait for the device, to learn whether any world needs a new route.
+
+    With a `view`, nodes are found from views of the position and the goal alone, and the last
+    subgoal is the goal's node. An agent sets `policy`, for the forward model to roll out.
     """
 
     def __init__(
@@ -53,6 +63,7 @@ class Planner(Observer):
         graph: Data,
         config: PlannerConfig,
         bridge: InverseModel | ForwardModel | None = None,
+        view: View | None = None,
     ) -> None:
         latents = dict.fromkeys(("latent", "subgoal_latent", "goal_latent"), graph.x.shape[1])
         super().__init__(
@@ -60,6 +71,8 @@ class Planner(Observer):
             {"subgoal": graph.pos.shape[1], **latents},
         )
         self.encoder, self.bridge, self.config = encoder, bridge, config
+        self.view = view
+        self.policy: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
         self._masked = bool(graph.masked)
         cost, next_hop = shortest_paths(graph.edge_index, graph.edge_weight, graph.num_nodes)
         if config.mode == "lookahead":
@@ -71,7 +84,7 @@ class Planner(Observer):
             "pos": graph.pos,
             "aim": next_hop.contiguous(),  # [goal node, node]
             "no_path": cost.isinf(),
-            "views": torch.tensor([[False], [True], [True]], device=graph.x.device),
+            "key": graph.key if "key" in graph else None,
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
@@ -79,27 +92,34 @@ class Planner(Observer):
     @classmethod
     def from_run(cls, source: str | Path | Run, **changes: Any) -> "Planner":
         """The planner of a run folder or a shipped agent. `changes` are `planner` settings."""
-        run = Run.open(source)
+        run = source if isinstance(source, Run) else Run.open(source).refreshed()
         config = validated(PlannerConfig, run.config.planner.model_dump() | changes)
-        planner = cls(Encoder.from_run(run), run.graph(), config)
+        if config.source == "none":
+            raise InputError(f"{run.folder} has no planner: its planner.source is none")
+        encoder = Encoder.from_run(run)
+        graph = run.graph() if config.uses_graph else _roadmap(run, encoder)
+        planner = cls(encoder, graph, config, view=run.view("planner"))
         if not planner._connected and config.bridge in _BRIDGES:
             planner.bridge = _BRIDGES[config.bridge].from_run(run)
         return planner
 
     def observe(self, inputs: TensorDictBase, last: Values) -> Values:
-        size = self.encoder.sizes["observation"]
-        goal = inputs.get("desired_goal").float()
-        state = torch.cat(
-            [inputs.get("observation")[..., :size], inputs.get("achieved_goal")], dim=-1
-        ).float()
-        # One pass encodes the state, its position alone, and the goal: [..., 3, latent].
-        latents = self.encoder(torch.stack([state, state, F.pad(goal, (size, 0))], -2), self.views)
+        position, goal = inputs.get("achieved_goal").float(), inputs.get("desired_goal").float()
+        seen = {"achieved_goal": position, "desired_goal": goal}
+        if self.view is not None:
+            seen = {key: self.view(point) for key, point in seen.items()}
+        latents = self.encoder.encode_task(seen | {"observation": inputs.get("observation")})
         latent, goal_latent = latents[..., 0, :], latents[..., 2, :]
         ends = latents[..., 1:, :] if self._masked else latents[..., ::2, :]
-        here, target = nearest(ends, self.x).split(1, dim=-1)
+        if self.key is None:
+            here, target = nearest(ends, self.x).split(1, dim=-1)
+        else:
+            here, target = nearest(torch.stack(list(seen.values()), -2), self.key).split(1, dim=-1)
 
         new_goal = (goal != last.get("goal", torch.nan)).any(-1, keepdim=True)
-        where = _Whereabouts(state[..., size:], ends[..., 0, :], here, target, new_goal)
+        where = _Whereabouts(
+            position, ends[..., 0, :], here, target, new_goal, (latent, goal, goal_latent)
+        )
 
         if self.config.mode == "lookahead":
             node = self.aim[target, here]
@@ -112,8 +132,9 @@ class Planner(Observer):
             plan |= self._cross_gap(where, lost, last)
             node = torch.where(lost, plan["waypoint"], node)
             at_goal = torch.where(lost, plan["route_ended"], at_goal)
+        destination = goal if self.view is None else self.pos[target[..., 0]]
         return {
-            "subgoal": torch.where(at_goal, goal, self.pos[node[..., 0]]),
+            "subgoal": torch.where(at_goal, destination, self.pos[node[..., 0]]),
             "latent": latent,
             "subgoal_latent": torch.where(at_goal, goal_latent, self.x[node[..., 0]]),
             "goal_latent": goal_latent,
@@ -130,14 +151,18 @@ class Planner(Observer):
     def _hold_subgoal(self, where: _Whereabouts, last: Values) -> Values:
         """Algorithm 1. The plan Π is the chain of next hops from the node that is held."""
         node, at_goal = self.aim[where.target, where.here], where.here == where.target
+        count = torch.zeros_like(node)  # of the subgoals that were reached
         if last:
             held = last["node"]
             reached = self._is_near(where, held)
             replan = where.new_goal | self.no_path[where.target, held]
             passed = last["at_goal"] | (reached & (held == where.target))
+            count = (last["count"] + reached).masked_fill(replan, 0)
+            if self.config.max_subgoals:
+                passed |= count >= self.config.max_subgoals
             held = torch.where(reached, self.aim[where.target, held], held)
             node, at_goal = torch.where(replan, node, held), torch.where(replan, at_goal, passed)
-        return {"node": node, "at_goal": at_goal}
+        return {"node": node, "at_goal": at_goal, "count": count}
 
     def _cross_gap(self, where: _Whereabouts, lost: Tensor, last: Values) -> Values:
         """The next imagined `waypoint` of each lost world, and whether its `route_ended`."""
@@ -148,9 +173,7 @@ class Planner(Observer):
             fresh = lost & (where.new_goal | ~last["lost"])
             route, cursor = last["route"], last["cursor"].masked_fill(fresh, 0)
         if not last or fresh.any():
-            imagine: Any = inverse_route if isinstance(self.bridge, InverseModel) else forward_route
-            graph = Data(x=self.x, state_x=self.state_x)
-            imagined = imagine(graph, self.bridge, where.here[fresh], where.target[fresh])
+            imagined = self._imagine_routes(self.bridge, where, fresh)
             route = route.expand(*lost.shape[:-1], imagined.shape[1]).clone()
             route[fresh[..., 0]] = imagined
 
@@ -165,3 +188,23 @@ class Planner(Observer):
             "route": route,
             "cursor": cursor,
         }
+
+    def _imagine_routes(
+        self, bridge: InverseModel | ForwardModel, where: _Whereabouts, chosen: Tensor
+    ) -> Tensor:
+        graph = Data(x=self.x, state_x=self.state_x)
+        start, target = where.here[chosen], where.target[chosen]
+        if isinstance(bridge, InverseModel):
+            return inverse_route(graph, bridge, start, target)
+        if self.config.forward_actions == "random" or not (policy := self.policy):
+            return forward_route(graph, bridge, start, target)
+        latent, *goal = (values[chosen[..., 0]] for values in where.task)
+        return policy_route(graph, bridge, latent, target, lambda now: policy(now, *goal))
+
+
+def _roadmap(run: Run, encoder: Encoder) -> Data:
+    def encode(points: Tensor) -> Tensor:
+        return encoder(F.pad(points, (run.robot.observation_size, 0)), torch.tensor(True))
+
+    env = run.config.env
+    return roadmap(Maze.of(env.maze), env.wall_thickness, encode, run.config.graph)

@@ -124,3 +124,25 @@ def test_a_seed_fixes_the_episodes():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         make_env(**arguments)
+
+
+def test_thin_walls_are_posts_and_panels_that_tile_their_centre_lines():
+    centres, halves = Maze(("####", "#..#", "####")).boxes(0.5)
+    assert (4 * halves.prod(1)).sum() == pytest.approx(12.5 * 8.5 - 11.5 * 7.5)
+    on_the_ring = (np.abs(centres[:, 0]) == 6) | (np.abs(centres[:, 1]) == 4)
+    assert on_the_ring.all()
+    assert (np.abs(centres) + halves).max(0).tolist() == [6.25, 4.25]
+
+
+def test_the_curriculum_spreads_goals_from_near_to_the_whole_maze():
+    env = cpu_env(2000)
+
+    def distances(difficulty):
+        env.difficulty = difficulty
+        state = env.reset()
+        return (state["desired_goal"] - state["achieved_goal"]).norm(dim=-1)
+
+    easiest, middle, nearly = map(distances, (0, 0.5, 0.999))
+    assert easiest.min() > 0.45
+    assert easiest.mean() < 1 < 3 < middle.mean() < 4.5 < 5.5 < nearly.mean()
+    assert nearly.max() > 12

@@ -10,7 +10,12 @@ from mirage_tl.config import EnvConfig
 from mirage_tl.errors import SimulationError
 from mirage_tl.evaluation.stock import make_stock_env
 
-BACKENDS = ["mujoco", "warp"]  # Warp runs on a GPU if there is one, and else on its CPU device
+# Warp runs on a GPU if there is one, and else on its CPU device.
+PHYSICS = [
+    {"backend": "mujoco"},
+    {"backend": "mujoco", "contact_forces": True},
+    {"backend": "warp"},
+]
 
 
 def step(env, action):
@@ -68,9 +73,9 @@ def test_each_warp_step_matches_the_stock_step():
     assert max(errors) < 1e-3
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_partial_reset_restarts_only_the_masked_worlds(backend):
-    env, twin = (make_env(num_envs=2, backend=backend, seed=0) for _ in range(2))
+@pytest.mark.parametrize("options", PHYSICS)
+def test_a_partial_reset_restarts_only_the_masked_worlds(options):
+    env, twin = (make_env(num_envs=2, seed=0, **options) for _ in range(2))
     action = torch.full((2, 8), 0.3)
     for each in (env, twin):
         first = each.reset()
@@ -84,10 +89,10 @@ def test_a_partial_reset_restarts_only_the_masked_worlds(backend):
     torch.testing.assert_close(ours["observation"][0], moved["observation"][0], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("options", PHYSICS)
 @pytest.mark.parametrize("fault", ["nan velocity", "huge velocity", "nan action"])
-def test_a_diverged_world_is_counted_hidden_and_reset(backend, fault):
-    env = make_env(num_envs=2, backend=backend)
+def test_a_diverged_world_is_counted_hidden_and_reset(options, fault):
+    env = make_env(num_envs=2, **options)
     state = env.reset().set("action", torch.zeros(2, 8, device=env.device))
     if fault == "nan action":
         state["action"][0, 0] = torch.nan
@@ -104,9 +109,9 @@ def test_a_diverged_world_is_counted_hidden_and_reset(backend, fault):
     assert env.divergences == 1
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_the_integrator_switches_both_ways(backend):
-    env = make_env(backend=backend)
+@pytest.mark.parametrize("options", PHYSICS)
+def test_the_integrator_switches_both_ways(options):
+    env = make_env(**options)
 
     def first_step(integrator):
         env.set_integrator(integrator)
@@ -122,3 +127,37 @@ def test_warp_overflow_is_an_error():
     env = make_env(backend="warp", max_constraints=2)  # four ankles start beyond their limits
     with pytest.raises(SimulationError, match=r"NEFC.*max_constraints"):
         env.rollout(3)
+
+
+def test_contact_forces_are_the_stock_observations_last_78_values():
+    stock, env = stock_thrown_at_a_wall(0), make_env(backend="mujoco", contact_forces=True)
+    assert not env.reset()["contact_forces"].any()
+    copy_state(stock, env)
+    touching = 0
+    for action in np.random.default_rng(0).uniform(-1, 1, (60, 1, 8)).astype(np.float32):
+        expected, ours = stock.step(action[0])[0]["observation"], step(env, action)
+        both = torch.cat([ours["observation"], ours["contact_forces"]], dim=-1)
+        np.testing.assert_allclose(both[0], expected, atol=1e-5)
+        touching += expected[27:].any()
+    assert touching >= 10
+    assert not env.reset()["contact_forces"].any()
+
+
+def test_warps_contact_forces_match_the_stock_ones():
+    stock, env = stock_thrown_at_a_wall(0), make_env(backend="warp", contact_forces=True)
+    env.reset()
+    touching = 0
+    for action in np.random.default_rng(0).uniform(-1, 1, (40, 1, 8)).astype(np.float32):
+        copy_state(stock, env)
+        expected = stock.step(action[0])[0]["observation"][27:]
+        np.testing.assert_allclose(step(env, action)["contact_forces"][0], expected, atol=0.02)
+        touching += expected.any()
+    assert touching >= 5
+
+
+def test_a_thin_wall_stops_the_ant_inside_the_walls_cell():
+    env = make_env(backend="mujoco", wall_thickness=0.3)
+    env.reset()
+    env.physics.qpos[0, :2], env.physics.qvel[0, 1] = torch.tensor([-4.0, 1.9]), -4.0
+    nearest = min(step(env, torch.zeros(1, 8))["achieved_goal"][0, 1] for _ in range(30))
+    assert 0.15 < nearest < 1.3

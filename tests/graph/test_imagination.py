@@ -6,6 +6,7 @@ from torch_geometric.data import Data
 
 from mirage_tl import load_graph
 from mirage_tl.config import GraphConfig, ImaginationConfig
+from mirage_tl.graph.build import cut
 from mirage_tl.graph.imagination import forward_route, imagine_edges, inverse_route
 from mirage_tl.graph.paths import shortest_paths
 from mirage_tl.models.forward import ForwardModel
@@ -100,3 +101,14 @@ def test_either_trained_model_mends_a_cut_with_short_edges(other):
     assert shortest_paths(graph.edge_index, graph.edge_weight, graph.num_nodes)[0].isfinite().all()
     start, end = graph.pos[graph.edge_index[:, graph.imagined]]
     assert (start - end).norm(dim=-1).max() < 2  # a wall is 4 m thick
+
+
+def test_cutting_removes_exactly_the_edges_between_clusters_of_nodes():
+    graph = line_graph(6, [(0, 1), (1, 2), (2, 3), (3, 2), (4, 5)])
+    graph.x = torch.tensor([0.0, 1, 2, 50, 51, 52])[:, None]
+    graph.edge_weight = torch.arange(5.0)
+    parted = cut(graph, 2)
+    assert parted.edge_index.T.tolist() == [[0, 1], [1, 2], [4, 5]]
+    assert parted.edge_weight.tolist() == [0, 1, 4]
+    assert len(parted.edge_action) == len(parted.edge_count) == len(parted.imagined) == 3
+    assert graph.num_edges == 5

@@ -4,6 +4,7 @@ from tensordict import TensorDict
 
 from mirage_tl.config import PolicyConfig
 from mirage_tl.models.muon import Muon, orthogonalise
+from mirage_tl.models.novelty import Novelty
 from mirage_tl.models.ppo import PPO
 
 
@@ -76,3 +77,48 @@ def test_muon_agrees_with_torchs_to_bfloat16_precision():
             optimiser.step()
     torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)
     assert ours[0].abs().max() > 0.1
+
+
+def test_imitation_is_the_kl_to_the_teacher_and_fades(monkeypatch):
+    config = PolicyConfig(frame="world", noise=0.5, imitation=3, imitation_share=0.5)
+    ppo = PPO(config, {"observation": 1, "subgoal": 1, "action": 2})
+    steps = TensorDict(
+        {key: torch.zeros(2, 1) for key in ("observation", "subgoal", "advantage", "value_target")},
+        batch_size=[2],
+    )
+    steps.update({"action": torch.zeros(2, 2), "action_log_prob": torch.zeros(2)})
+    steps["taught"] = torch.tensor([[1.0, 0], [1, -1]])  # the actor's mean is 0: KL = 2 and 4
+
+    monkeypatch.setattr(PPO, "progress", 0.25)
+    assert ppo.minibatch_losses(steps.copy())["loss_imitation"].item() == pytest.approx(3 * 3 / 2)
+    assert ppo.learning_rates == pytest.approx((6e-4, 7e-3 * 4))
+    monkeypatch.setattr(PPO, "progress", 0.75)
+    assert "loss_imitation" not in ppo.minibatch_losses(steps.copy())
+    assert ppo.learning_rates == pytest.approx((6e-4, 7e-3))
+
+
+def test_novelty_is_higher_where_the_predictor_has_not_been():
+    novelty, familiar = Novelty(3), torch.randn(512, 3)
+    novelty.bonus(familiar)
+    optimiser = torch.optim.Adam(novelty.predictor.parameters(), 1e-2)
+    for _ in range(150):
+        optimiser.zero_grad()
+        novelty(familiar).mean().backward()
+        optimiser.step()
+    bonus = novelty.bonus(torch.cat([familiar, 4 + torch.randn(8, 3)]))
+    assert bonus.std().item() == pytest.approx(1, rel=1e-3)
+    assert bonus[512:].mean() > 10 * bonus[:512].mean()
+
+
+def test_learned_noise_gets_a_gradient_and_adam_can_train_alone():
+    config = PolicyConfig(learned_noise=True, noise=1, muon_learning_rate=None)
+    ppo = PPO(config, {"body_state": 4, "action": 2})
+    (adam,) = ppo.configure_optimizers()
+    assert set(adam.param_groups[0]["params"]) == set(ppo.parameters())
+    steps = TensorDict(
+        body_state=torch.zeros(1, 4), action=torch.tensor([[2.0, 0]]), batch_size=[1]
+    )
+    steps["action_log_prob"] = torch.distributions.Normal(0, 1).log_prob(steps["action"]).sum(-1)
+    steps.update({"advantage": torch.ones(1, 1), "value_target": torch.zeros(1, 1)})
+    ppo.minibatch_losses(steps)["loss_objective"].backward()
+    assert ppo.log_noise.grad.tolist() == pytest.approx([1 - 2**2, 1])  # -∂ log π / ∂ log σ

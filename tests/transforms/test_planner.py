@@ -20,6 +20,8 @@ class PositionEncoder(torch.nn.Module):
         super().__init__()
         self.sizes = {"observation": 1}
 
+    encode_task = Encoder.encode_task
+
     def forward(self, state, masked):
         return state[..., 1:] + state[..., :1] * ~masked
 
@@ -175,3 +177,32 @@ def test_one_world_with_no_batch_plans_as_a_batch_of_one(model, goal):
 def test_a_misspelt_change_is_named():
     with pytest.raises(InputError, match="did you mean lookahead"):
         Planner.from_run("umaze", look_ahead=1)
+
+
+def test_algorithm_1_aims_at_the_goal_after_the_most_subgoals():
+    planner = line_planner(mode="threshold", max_subgoals=2)
+    assert reset(planner, [0], [8.2]) == [1]
+    for position, expected in [(0.5, 1), (1, 2), (2, 8.2), (3, 8.2)]:
+        assert step(planner, [position], [8.2]) == [expected]
+    assert step(planner, [3], [0]) == [2]
+
+
+class Glide(ForwardModel):
+    def __init__(self):
+        torch.nn.Module.__init__(self)
+
+    def predict(self, latent, action):
+        return latent + action
+
+
+def test_the_forward_model_can_roll_the_policy_out_across_a_gap():
+    planner = line_planner(cut=4, bridge=Glide(), mode="threshold", forward_actions="policy")
+    planner.policy = lambda latent, goal, goal_latent: (goal - latent).clamp(-0.4, 0.4)
+    assert reset(planner, [0, 9, 0], [8, 0, 3]) == [2, 7, 1]  # a waypoint every five steps
+    assert step(planner, [2, 7, 0], [8, 0, 3]) == [4, 5, 1]
+
+
+def test_nodes_with_keys_are_found_in_goal_space():
+    planner = line_planner()
+    planner.x, planner.key = planner.x.flip(0), planner.pos  # latents that would mislead
+    assert reset(planner, [0], [9]) == [2]

@@ -9,7 +9,14 @@ from mirage_tl.envs.maze import Maze
 from mirage_tl.envs.robots import Ant
 from mirage_tl.models.ppo import PPO
 from mirage_tl.runs import Run
-from mirage_tl.transforms import BodyFrame, Planner, ProgressReward, RandomHeading
+from mirage_tl.transforms import (
+    BodyFrame,
+    Compass,
+    Planner,
+    ProgressReward,
+    RandomHeading,
+    VisitedPlaces,
+)
 
 
 def outcome(positions, quaternions, rewards):
@@ -85,3 +92,42 @@ def test_planning_and_the_training_reward_never_see_the_walls(monkeypatch):
     to_wall = [math.hypot(max(x - 2, 0), max(abs(y) - 2, 0)) for x, y in path]
     assert min(to_wall) > 0.25  # the torso's radius
     assert 16.6 < earned < 24  # between the taut string and the corridors' centre line
+
+
+def test_the_sparse_reward_is_the_tasks_own_and_a_fall_ends_nothing():
+    upright, flipped = [1.0, 0, 0, 0], [0.0, 1, 0, 0]
+    before = outcome([[0.0, 0]] * 3, [upright, upright, flipped], [0.0] * 3)
+    before.update({"subgoal": torch.ones(3, 2), "action": torch.ones(3, 8)})
+    after = outcome([[1.0, 1]] * 3, [upright, flipped, flipped], [1.0, 0, 0])
+    after = ProgressReward(Ant(), 1, 0, per_metre=0, end_at_fall=False)._step(before, after)
+    assert after["reward"][:, 0].tolist() == [1, 0, 0]
+    assert after["fallen"][:, 0].tolist() == [False, True, False]
+    assert not after["done"].any()
+
+
+def test_places_are_other_robots_positions_held_until_reached_or_too_old():
+    places = VisitedPlaces(2, radius=0.5, most_steps=2)
+    start = torch.tensor([[0.0, 0], [3, 0]]).repeat(50, 1)
+
+    def subgoals(position):
+        return places._call(TensorDict(achieved_goal=position, batch_size=[100]))["subgoal"]
+
+    first = subgoals(start)
+    assert (first == start.roll(1, 0)).all(-1).float().mean() > 0.95
+    moved = start + torch.tensor([0.0, 1])
+    moved[0] = first[0]
+    second = subgoals(moved)
+    assert (second != first).any(-1).tolist() == [True] + [False] * 99
+    assert torch.equal(subgoals(moved)[1:], first[1:])
+    assert (subgoals(moved)[1:] != first[1:]).any(-1).float().mean() > 0.9
+
+
+def test_a_frame_that_is_not_aimed_tells_nothing_of_the_subgoal():
+    state = outcome([[1.0, 2]] * 2, [[0.8, 0, 0, 0.6]] * 2, [0.0] * 2)
+    state["subgoal"] = torch.tensor([[5.0, 2], [1, 1]])
+    blind, aimed = (BodyFrame(Ant(), aimed=each)(state.copy()) for each in (False, True))
+    for key in ("body_state", "symmetry"):
+        assert torch.equal(*blind[key])
+        assert not torch.equal(*aimed[key])
+    assert not BodyFrame(Ant(), symmetric=False)(state.copy())["symmetry"].any()
+    assert Compass(2)(state)["bearing"].tolist() == [[1, 0, 3], [0, -1, 1]]

@@ -1,0 +1,4 @@
+# Table 1: LS, LG, with no planner.
+recipe: tuned
+policy: {state: latent, subgoal: none, goal: latent}
+planner: {source: none}

@@ -1,0 +1,132 @@
+"""A study's results: their stored form, their table and their learning curves."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+from matplotlib.figure import Figure
+from scipy import stats
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from mirage_tl.artifacts import replacing, write_text
+from mirage_tl.settings import Section
+
+_CURVE_POINTS = 20
+
+
+class Outcome(Section):
+    metrics: dict[str, Any]
+    curve: list[tuple[int, float]]
+    """The policy's environment steps, and its goals in 1000 of them while it trained."""
+
+
+class Row(Section):
+    config: str
+    """A hash of the settings, the seed apart."""
+    published: float | None
+    seeds: dict[int, Outcome]
+
+
+class Results(Section):
+    title: str
+    rows: dict[str, Row]
+
+    def to_json(self) -> str:
+        """Indented, with each curve on one line."""
+        text = json.dumps(self.model_dump(mode="json"), indent=1)
+        curve = re.compile(r"(?<=\"curve\": )\[[][\s\d.,e+-]*\]")
+        return curve.sub(lambda found: "".join(found[0].split()), text) + "\n"
+
+
+def learning_curve(folder: Path) -> list[tuple[int, float]]:
+    """From a run's logs, averaged over equal stretches. After a resume the later values count."""
+    logs, tags = folder / "logs" / "policy", ("train/env_steps", "goals_per_1000_steps")
+    if not logs.is_dir():
+        return []
+    events = EventAccumulator(str(logs), {"scalars": 0}).Reload()
+    if not set(tags) <= set(events.Tags()["scalars"]):
+        return []
+    steps, goals = ([event.value for event in events.Scalars(tag)] for tag in tags)
+    points = np.array(sorted(dict(zip(steps, goals, strict=True)).items()))
+    means = (part.mean(0) for part in np.array_split(points, min(_CURVE_POINTS, len(points))))
+    return [(round(step), round(float(value), 3)) for step, value in means]
+
+
+def interval(row: Row) -> tuple[float, float]:
+    """The mean goals, and half of its 95% Student interval: over seeds, or one seed's episodes."""
+    scores = [outcome.metrics for outcome in row.seeds.values()]
+    means = np.array([score["goals_mean"] for score in scores])
+    if len(scores) > 1:
+        count, spread = len(means), means.std(ddof=1)
+    else:
+        count, spread = scores[0]["episodes"], scores[0]["goals_std"]
+    return float(means.mean()), float(stats.t.ppf(0.975, count - 1) * spread / math.sqrt(count))
+
+
+def write_tables(results: Results, path: Path) -> None:
+    """Writes the table and the curves beside the results' own file."""
+    picture = path.with_suffix(".png")
+    _draw_curves(results, picture)
+    published = any(row.published is not None for row in results.rows.values())
+    header = ["", "goals", "each seed", "with a goal", "ended fallen", "steps"]
+    header += ["the paper's goals"] if published else []
+    table = [header, ["---"] * len(header)]
+    table += [_cells(label, row)[: len(header)] for label, row in results.rows.items()]
+    lines = [
+        f"# {_as_text(results.title)}",
+        "",
+        *(f"| {' | '.join(cells)} |" for cells in table),
+        "",
+        "Goals an episode, with a 95% Student interval over the seeds, or over the episodes where",
+        "there is one seed. Steps are all that a run takes, exploring included.",
+        "",
+        f"![Goals while training]({quote(picture.name)})",
+    ]
+    write_text(path.with_suffix(".md"), "\n".join(lines) + "\n")
+
+
+def _cells(label: str, row: Row) -> list[str]:
+    def mean(name: str) -> float:
+        return float(np.mean([outcome.metrics[name] for outcome in row.seeds.values()]))
+
+    seeds = (f"{seed}: {each.metrics['goals_mean']:.2f}" for seed, each in row.seeds.items())
+    return [
+        _as_text(label),
+        "{:.2f} ± {:.2f}".format(*interval(row)),
+        ", ".join(seeds),
+        f"{mean('any_goal'):.1%}",
+        f"{mean('fallen'):.1%}",
+        f"{mean('env_steps') / 1e6:.2f}M",
+        "" if row.published is None else f"{row.published:g}",
+    ]
+
+
+def _as_text(words: str) -> str:
+    """Markdown that shows these words as they are."""
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(words.split()))
+
+
+def _draw_curves(results: Results, path: Path) -> None:
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes = figure.subplots()
+    lines = {}
+    for number, (label, row) in enumerate(results.rows.items()):
+        curves = [np.array(each.curve).T for each in row.seeds.values() if each.curve]
+        if not curves:
+            continue
+        steps, colour = curves[0][0], f"C{number}"
+        goals = np.array([np.interp(steps, *curve) for curve in curves])
+        style = "-" if number < 10 else "--"  # there are ten colours
+        (lines[label],) = axes.plot(steps / 1e6, goals.mean(0), style, color=colour)
+        axes.fill_between(steps / 1e6, goals.min(0), goals.max(0), color=colour, alpha=0.15, lw=0)
+    axes.set_xlabel("the policy's steps (millions)")
+    axes.set_ylabel("goals in 1000 training steps: mean and range of seeds")
+    legend = figure.legend(lines.values(), lines.keys(), loc="outside right upper", fontsize=8)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=90)
