@@ -76,6 +76,10 @@ class EncoderConfig(TrainingConfig):
     """Optimiser steps. With none, the encoder is an untrained control."""
     latent_size: Count = 32
     """Dimensions of the latent."""
+    waves: Whole = 0
+    """Random sine waves of the position, as further inputs. They let the latent jump at a wall."""
+    wavelength: Positive = 6.0
+    """Their typical wavelength, in the units of goal space."""
     head_hidden: Widths = [128]
     """Hidden layers of the two dynamics heads."""
     decoder_hidden: list[Count] = [128]
@@ -119,8 +123,8 @@ class InverseConfig(TrainingConfig):
 
 
 class LearnerConfig(TrainingConfig):
-    steps: Count = 8_000_000
-    """Environment steps, over all devices."""
+    steps: Whole = 8_000_000
+    """Environment steps, over all devices. With none, the networks stay as they start."""
     batch_size: Count = 2048
     learning_rate: Positive = 6e-4
     muon_learning_rate: Positive | None = 7e-3
@@ -219,11 +223,14 @@ class PolicyConfig(LearnerConfig):
         return self.contact_forces and self.state == "raw"
 
     def starts_from(self, explorer: LearnerConfig) -> bool:
-        """Whether it takes the explorer's weights, for which it must see what the explorer sees."""
+        return self.warm_start and self.has_inputs_of(explorer)
+
+    def has_inputs_of(self, explorer: LearnerConfig) -> bool:
+        """Whether its network sees what the explorer's sees, so that they can share weights."""
         axes = self.state, self.subgoal, self.goal, self.frame
         extras = self.position or self.contact_forces
         same = self.readout or (axes == ("raw", "raw", "none", "body") and not extras)
-        return self.warm_start and same and self.symmetry == explorer.symmetry and not self.gated
+        return same and self.symmetry == explorer.symmetry and not self.gated
 
     @model_validator(mode="after")
     def _inputs_make_sense(self) -> Self:
@@ -241,7 +248,7 @@ class PolicyConfig(LearnerConfig):
 
 
 class ExplorerConfig(LearnerConfig):
-    steps: Count = 600_000
+    steps: Whole = 600_000
     batch_size: Count = 1024
     num_envs: Worlds = 512
     muon_learning_rate: Positive | None = 6e-3
@@ -253,6 +260,8 @@ class ExplorerConfig(LearnerConfig):
     final_fall_penalty: Weight = 1.0
     exact_share: Fraction = 0.0
     warm_start: bool = False
+    start_from: str | None = None
+    """A run folder or shipped agent whose policy it starts as, in place of learning to walk."""
     task: Literal["headings", "places"] = "headings"
     """It learns to follow random headings, or to reach places where other worlds' robots were."""
     heading_steps: Count = 50
@@ -277,6 +286,8 @@ class GraphConfig(Section):
     """Of k-means."""
     span: Count = 8
     """An edge joins nodes visited within this many steps. Above 1, routes are straighter."""
+    min_count: Count = 1
+    """An edge must be walked this often, so that one misread state makes none."""
     directed: bool = False
     """Keep an edge only in the direction in which it was walked."""
     weights: Literal["distance", "unit"] = "distance"
@@ -325,9 +336,6 @@ class PlannerConfig(Section):
     def uses_graph(self) -> bool:
         return self.source not in ("motion", "none")
 
-    def uses(self, world_model: str) -> bool:
-        return self.source in ("graph", world_model)
-
     @model_validator(mode="after")
     def _bridges_with_its_own_model(self) -> Self:
         if self.source in ("forward", "inverse") and self.bridge != "none":
@@ -359,6 +367,11 @@ class RunConfig(Section):
     evaluation: EvaluationConfig = EvaluationConfig()
     trainer: dict[str, Any] = {}
     """Flags for Lightning's `Trainer`, in every stage."""
+
+    def uses(self, world_model: str) -> bool:
+        """Whether the forward or inverse model has anything to imagine."""
+        asked = getattr(self.imagination, world_model) or self.planner.bridge == world_model
+        return asked and self.planner.source in ("graph", world_model)
 
     def with_stage(self, stage: str, section: Section) -> "RunConfig":
         """This config with another section for a stage, provided that it fits the rest."""

@@ -24,7 +24,7 @@ def observed_graph(run: Run, device: torch.device) -> Data:
 
 
 def imagined_graph(run: Run, device: torch.device) -> Data:
-    config, uses = run.config.imagination, run.config.planner.uses
+    config, uses = run.config.imagination, run.config.uses
     graph = cut(graph_from_tensors(run.load("graph").tensors).to(device), config.cut_into)
     forward = ForwardModel.from_run(run).to(device) if uses("forward") else None
     inverse = InverseModel.from_run(run).to(device) if uses("inverse") else None

@@ -27,7 +27,7 @@ from mirage_tl.models.base import StageModule
 from mirage_tl.models.encoder import Encoder
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.models.inverse import InverseModel
-from mirage_tl.models.ppo import PPO, Explorer
+from mirage_tl.models.ppo import PPO, Explorer, walker
 from mirage_tl.runs import STAGES, Run, needed_stages
 from mirage_tl.settings import validated
 from mirage_tl.training import Stopwatch, check_trainer_flags, train_stage
@@ -65,13 +65,15 @@ def run_pipeline(config: RunConfig, folder: Path, shared: Path | None = None) ->
     run = Run(folder, config)
     device = check_run(config)
     data = _given_data(run)
+    if config.explorer.start_from is not None and not run.has("explorer"):
+        walker(config.explorer.start_from, config.explorer)
 
     with _claim(run):
         pipeline = _Pipeline(run, device, data)
         for stage, build in pipeline.stages().items():
             if not run.has(stage):
                 seed_everything(run.seed_for(stage), verbose=False)
-                if shared is None or stage == "policy" or (stage == "trajectories" and config.data):
+                if shared is None or not _can_share(stage, config):
                     build()
                 else:
                     _build_once(run, stage, build, shared)
@@ -81,6 +83,12 @@ def run_pipeline(config: RunConfig, folder: Path, shared: Path | None = None) ->
             return json.loads((folder / METRICS).read_bytes())
         except ValueError:
             raise InputError(f"{folder / METRICS} is damaged: delete it to score again") from None
+
+
+def _can_share(stage: str, config: RunConfig) -> bool:
+    """A policy is a run's own. A stage that reads a user's path depends on more than settings."""
+    path = {"trajectories": config.data, "explorer": config.explorer.start_from}.get(stage)
+    return stage != "policy" and path is None
 
 
 def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -> None:

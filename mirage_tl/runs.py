@@ -50,7 +50,7 @@ def needed_stages(config: RunConfig) -> list[str]:
         "explorer": config.data is None and (encoder or teaches),
         **dict.fromkeys(("trajectories", "encoder"), encoder),
         **dict.fromkeys(("graph", "imagination"), planner.uses_graph),
-        **{model: planner.uses(model) for model in ("forward", "inverse")},
+        **{model: config.uses(model) for model in ("forward", "inverse")},
         "policy": True,
     }
     return [stage for stage in STAGES if needed[stage]]

@@ -126,6 +126,7 @@ def test_fit_and_validate_take_an_end_to_end_policy(train):
         "policy.gated=true",
         "graph.latents=none",
         "encoder.steps=0",
+        "encoder.waves=8",
         "env.wall_thickness=0.3",
     ],
 )
@@ -142,6 +143,22 @@ def test_with_a_view_every_subgoal_is_a_node_and_scores_repeat(train, latents):
     assert (state["subgoal"][:, None] == agent.run.graph().pos).all(-1).any(-1).all()
     first, second = (evaluate(agent, 2, seed=0)["positions"] for _ in range(2))
     assert torch.equal(first, second)
+
+
+def test_a_read_out_actor_takes_latents_alone_and_leaves_the_decoder_frozen(train):
+    agent = mirage_tl.load(train("umaze-latent-readout"))
+    assert agent.actor.in_keys == ["latent", *LATENTS]
+    policy, encoder = (agent.run.load(stage).tensors for stage in ("policy", "encoder"))
+    assert torch.equal(policy["readout.decoder.0.weight"], encoder["decoder.0.weight"])
+    check_act_repeats_the_environments_commands(agent)
+
+
+def test_the_controls_keep_the_shipped_policy_unchanged(train):
+    folder = train("controls", "explorer.steps=0", "policy.steps=0")
+    ours, shipped = (Run.open(run).load("policy") for run in (folder, "umaze"))
+    assert (ours.fingerprint, ours.env_steps) == (shipped.fingerprint, 0)
+    with pytest.raises(InputError, match="does not have the explorer's inputs"):
+        train("controls", "explorer.symmetry=false")
 
 
 def test_runs_without_a_graph_say_so(train):

@@ -1,3 +1,6 @@
+# Our recipe for the rows of the paper's table, in 2.8M steps. A row's preset adds its four axes.
+
+# Most of the budget goes to the explorer, which then teaches the policy.
 explorer:
   steps: 2000000
   task: places
@@ -8,6 +11,7 @@ explorer:
   final_noise: 0.14
   final_fall_penalty: 12
   exact_share: 0.04
+# The state is linear in the latent, so the difference of two latents holds a direction.
 encoder:
   steps: 4000
   latent_size: 64
@@ -15,6 +19,7 @@ encoder:
   reconstruction_weight: 0.2
   position_weight: 30
 inverse: {horizon: 16}
+# The paper's cut graph. The forward model adds edges to it; the inverse model works at plan time.
 imagination: {cut_into: 5, inverse: false}
 policy:
   steps: 700000

@@ -52,6 +52,9 @@ def build_graph(
 
     before, after = _moves(node, trajectories["episode"], config.span)
     walked = torch.stack([node[before], node[after]])
+    _, edge, counts = distinct_edges(walked, len(used))
+    common = counts[edge] >= config.min_count
+    before, walked = before[common], walked[:, common]
     candidates = walked if config.directed else torch.cat([walked, walked.flip(0)], dim=1)
     graph.edge_index, edge, _ = distinct_edges(candidates, len(used))
     graph.edge_action, graph.edge_count = cluster_means(

@@ -10,7 +10,7 @@ from torch import Tensor
 from mirage_tl.config import EncoderConfig
 from mirage_tl.data.trajectories import WindowSampler, goal_space, load_trajectories, split
 from mirage_tl.models.base import Sampler, StageModule
-from mirage_tl.models.networks import Normaliser, mlp
+from mirage_tl.models.networks import Normaliser, Waves, mlp
 from mirage_tl.runs import Run
 
 _CHUNK = 16_384  # rows encoded at once
@@ -54,10 +54,11 @@ class Encoder(StageModule):
         state, latent = sizes["observation"] + sizes["goal"], config.latent_size
         # No limit: clipping would give all positions beyond it one latent.
         self.standardise = Normaliser(state, limit=torch.inf)
-        self.trunk = mlp(state + 1, config.hidden, latent)
+        self.trunk = mlp(state + 1 + config.waves, config.hidden, latent)
         self.forward_head = mlp(latent + action, config.head_hidden, latent)
         self.inverse_head = mlp(2 * latent, config.head_hidden, action)
         self.decoder = mlp(latent, config.decoder_hidden, state)
+        self.waves = Waves(sizes["goal"], config.waves, config.wavelength) if config.waves else None
 
     def forward(self, state: Tensor, masked: Tensor) -> Tensor:
         """Latents of [..., state] values. `masked` is boolean, and broadcasts to [..., 1]."""
@@ -65,8 +66,10 @@ class Encoder(StageModule):
             (self.sizes["observation"], self.sizes["goal"]), dim=-1
         )
         flag = masked.expand(*state.shape[:-1], 1)
-        inputs = torch.cat([proprioception.masked_fill(flag, 0), position, flag], dim=-1)
-        return F.normalize(self.trunk(inputs), dim=-1)
+        inputs = [proprioception.masked_fill(flag, 0), position, flag]
+        if self.waves is not None:
+            inputs.append(self.waves(state[..., self.sizes["observation"] :]))
+        return F.normalize(self.trunk(torch.cat(inputs, dim=-1)), dim=-1)
 
     def encode_task(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """[..., 3, latent]: the state, its position alone and the goal, in one pass."""

@@ -64,3 +64,15 @@ class ReadOut(nn.Module):
         state, subgoal = self.standardise.undo(decoded)
         offset = (subgoal - state)[..., self.robot.observation_size :]
         return body_state(self.robot, state, offset, self.symmetric)
+
+
+class ReadOutActor(nn.Module):
+    """A network for the body's frame, made into one from latents to motor commands."""
+
+    def __init__(self, readout: ReadOut, network: nn.Module) -> None:
+        super().__init__()
+        self.readout, self.network = readout, network
+
+    def forward(self, latent: Tensor, subgoal_latent: Tensor, goal_latent: Tensor) -> Tensor:
+        state, symmetry = self.readout(latent, subgoal_latent)  # the last subgoal is the goal
+        return self.readout.robot.from_body_frame(self.network(state), symmetry)

@@ -75,22 +75,22 @@ class Learner(StageModule):
     def wiring(self) -> Wiring:
         return Wiring()
 
-    def action_mean(self, *inputs: Tensor) -> Tensor:
-        """From the values of the actor's keys."""
-        return self.mean(*inputs)
+    def actor_network(self) -> nn.Module:
+        """From the values of the actor's keys to the mean action."""
+        return self.mean
 
     def network_inputs(self, steps: TensorDict) -> list[Tensor]:
         return [steps[key] for key in self.wiring.network_keys]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation of the action."""
-        mean = self.action_mean(*inputs).float()
+        mean = self.actor_network()(*inputs).float()
         if self.config.learned_noise:
             return mean, self.log_noise.exp().expand_as(mean)
         return mean, torch.full_like(mean, self.noise)
 
     def deterministic_actor(self) -> TensorDictModule:
-        return TensorDictModule(_Mean(self), list(self.wiring.actor_keys), ["action"])
+        return TensorDictModule(self.actor_network(), list(self.wiring.actor_keys), ["action"])
 
     def stochastic_actor(self) -> ProbabilisticActor:
         keys = list(self.wiring.actor_keys)
@@ -279,17 +279,6 @@ class Learner(StageModule):
         }
         self.log_dict(headline, prog_bar=True, sync_dist=True)
         self.log_dict({f"train/{name}": value for name, value in details.items()}, sync_dist=True)
-
-
-class _Mean(nn.Module):
-    """A learner's deterministic action, as a module that holds its weights."""
-
-    def __init__(self, learner: Learner) -> None:
-        super().__init__()
-        self.learner = learner
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.learner.action_mean(*inputs)
 
 
 def _gaussian(parameters: TensorDictModule) -> ProbabilisticActor:

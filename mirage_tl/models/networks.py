@@ -24,6 +24,22 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int, gated: bool = False) -
     return nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
 
 
+class Waves(nn.Module):
+    """Random Fourier features: sin(x·k + φ), for fixed Gaussian k and uniform φ."""
+
+    wave_numbers: Tensor
+    phases: Tensor
+
+    def __init__(self, inputs: int, count: int, wavelength: float) -> None:
+        super().__init__()
+        deviation = 2 * math.pi / wavelength / math.sqrt(inputs)
+        self.register_buffer("wave_numbers", deviation * torch.randn(inputs, count))
+        self.register_buffer("phases", 2 * math.pi * torch.rand(count))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x @ self.wave_numbers + self.phases).sin()
+
+
 class EnsembleMLP(nn.Module):
     """Independent perceptrons in one batched product a layer: [members, batch, width]."""
 

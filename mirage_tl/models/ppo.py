@@ -12,7 +12,13 @@ from mirage_tl.config import ExplorerConfig, PolicyConfig
 from mirage_tl.errors import InputError
 from mirage_tl.models.encoder import Encoder, states_of
 from mirage_tl.models.end_to_end import Representation
-from mirage_tl.models.inputs import PRIVILEGED_KEYS, ReadOut, actor_keys, frame_transforms
+from mirage_tl.models.inputs import (
+    PRIVILEGED_KEYS,
+    ReadOut,
+    ReadOutActor,
+    actor_keys,
+    frame_transforms,
+)
 from mirage_tl.models.learner import Learner, Wiring
 from mirage_tl.models.novelty import Novelty
 from mirage_tl.runs import REFRESHED, Run
@@ -51,21 +57,32 @@ class Explorer(Learner):
         return RandomHeading(run.robot.goal_size, self.config.heading_steps)
 
     def prepare(self, run: Run) -> None:
-        _warm_start(self, run)
+        if (source := self.config.start_from) is not None:
+            _start_as(self, walker(source, self.config))
+        elif self.config.warm_start and run.has("explorer"):
+            _start_as(self, Explorer.from_run(run))
 
 
-def _warm_start(learner: Learner, run: Run) -> None:
-    if not (learner.config.warm_start and run.has("explorer")):
-        return
-    explorer = Explorer.from_run(run)
-    if explorer.config.hidden != learner.config.hidden:
+def walker(source: str, explorer: ExplorerConfig) -> "PPO":
+    """The policy of a run or a shipped agent, provided that this explorer can start as it."""
+    policy = PPO.from_run(source)
+    if not policy.config.has_inputs_of(explorer) or policy.config.hidden != explorer.hidden:
+        raise InputError(
+            f"explorer.start_from: the policy of {source} does not have the explorer's inputs, "
+            "symmetry and hidden layers"
+        )
+    return policy
+
+
+def _start_as(learner: Learner, source: Learner) -> None:
+    if source.config.hidden != learner.config.hidden:
         raise InputError(
             f"the policy's hidden layers {learner.config.hidden} differ from the explorer's "
-            f"{explorer.config.hidden}: make them equal, or set warm_start to false"
+            f"{source.config.hidden}: make them equal, or set warm_start to false"
         )
-    learner.mean.load_state_dict(explorer.mean.state_dict())
-    if learner.wiring.critic_keys == explorer.wiring.critic_keys:
-        learner.value.load_state_dict(explorer.value.state_dict())
+    learner.mean.load_state_dict(source.mean.state_dict())
+    if learner.wiring.critic_keys == source.wiring.critic_keys:
+        learner.value.load_state_dict(source.value.state_dict())
 
 
 class PPO(Learner):
@@ -107,8 +124,8 @@ class PPO(Learner):
             self.representation = Representation(run)
 
     def prepare(self, run: Run) -> None:
-        if self.config.starts_from(run.config.explorer):
-            _warm_start(self, run)
+        if self.config.starts_from(run.config.explorer) and run.has("explorer"):
+            _start_as(self, Explorer.from_run(run))
         if self.config.imitation:
             self._teacher = (Explorer.from_run(run),)  # the tuple keeps it out of the state dict
 
@@ -128,11 +145,8 @@ class PPO(Learner):
 
     # Acting
 
-    def action_mean(self, *inputs: Tensor) -> Tensor:
-        if self.readout is None:
-            return self.mean(*inputs)
-        state, symmetry = self.readout(*inputs[:2])
-        return self._robot.from_body_frame(self.mean(state), symmetry)
+    def actor_network(self) -> nn.Module:
+        return self.mean if self.readout is None else ReadOutActor(self.readout, self.mean)
 
     def network_inputs(self, steps: TensorDict) -> list[Tensor]:
         if self.readout is None:

@@ -65,6 +65,25 @@ def test_reversed_edges_have_the_weight_but_no_action():
     assert edges[3, 7] == [4, 0, 0]
 
 
+def test_an_edge_that_was_walked_too_seldom_is_left_out():
+    position = torch.tensor([0.0, 1, 0, 1, 9, 1, 0])[:, None]
+    data = TensorDict(
+        achieved_goal=position, action=position, episode=torch.zeros(7), batch_size=[7]
+    )
+    graph = build_graph(data, position, position, GraphConfig(nodes=3, span=1, min_count=2))
+    assert sorted(graph.pos[graph.edge_index.T, 0].tolist()) == [[0, 1], [1, 0]]
+    assert graph.edge_count.tolist() == [2, 2]
+
+
+def test_without_latents_goal_space_is_clustered():
+    position, latents = torch.tensor([[0.0], [1], [10], [11]]), torch.tensor([[0.0], [8], [2], [8]])
+    data = TensorDict(
+        achieved_goal=position, action=position, episode=torch.zeros(4), batch_size=[4]
+    )
+    graph = build_graph(data, latents, latents, GraphConfig(nodes=2, latents="none"))
+    assert sorted(torch.cat([graph.key, graph.x], dim=1).tolist()) == [[0.5, 4], [10.5, 5]]
+
+
 def test_unit_weights():
     assert {details[0] for details in edges_of(weights="unit").values()} == {1}
 

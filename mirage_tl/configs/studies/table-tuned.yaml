@@ -1,5 +1,6 @@
 title: The paper's Table 1 under the tuned recipe
 seeds: [0, 1, 2]
+overrides: [evaluation.episodes=128]
 runs:
   RS, RG: {config: rs-rg, published: 0.617}
   RS, LG: {config: rs-lg, published: 0.582}
