@@ -99,6 +99,7 @@ def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -
     shared.mkdir(parents=True, exist_ok=True)
     with FileLock(kept.with_suffix(".lock")):
         if kept.is_file():
+            Artifact.load(kept, stage)  # if it is damaged, the error names this copy
             source, target = kept, run.files[stage]
         else:
             build()

@@ -1,14 +1,17 @@
 import numpy as np
 import pytest
 import torch
-from torchrl.envs import TransformedEnv
+from torchrl.envs import ClipTransform, TransformedEnv
 
 import mirage_tl
 from mirage_tl.config import EnvConfig
 from mirage_tl.errors import InputError
 from mirage_tl.evaluation.score import evaluate, summarise
 from mirage_tl.evaluation.stock import make_stock_env
+from mirage_tl.models.networks import PolicyNetwork
+from mirage_tl.presets import load_config
 from mirage_tl.runs import SHIPPED
+from mirage_tl.transforms import Planner
 
 
 @pytest.fixture(scope="module")
@@ -82,3 +85,17 @@ def test_act_refuses_what_reset_returns_whole(agent, observation):
 def test_an_unknown_agent_is_named():
     with pytest.raises(InputError, match="did you mean umaze"):
         mirage_tl.load("u-maze")
+
+
+@pytest.mark.parametrize(("name", "goals"), [("umaze-latent", 7), ("umaze-latent-readout", 10)])
+def test_the_latent_agents_walk_the_stock_maze_on_latents_alone(name, goals):
+    agent = mirage_tl.load(name)
+    assert agent.actor.in_keys == ["latent", "subgoal_latent", "goal_latent"]
+    assert agent.run.config.policy == load_config(name).policy
+    assert summarise(evaluate(agent, 12, seed=1, backend="gymnasium"))["goals_mean"] >= goals
+
+
+def test_nothing_but_a_perceptron_stands_between_umaze_latents_latents_and_its_action():
+    agent = mirage_tl.load("umaze-latent")
+    assert [type(each) for each in agent.make_transforms()] == [Planner, ClipTransform]
+    assert type(agent.actor.module) is PolicyNetwork

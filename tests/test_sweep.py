@@ -66,7 +66,7 @@ def test_a_sweep_shares_stages_resumes_and_matches_lone_runs(
         assert Run.open(near).load(stage).fingerprint == Run.open(tiny_run).load(stage).fingerprint
     first = stored()
     assert [step for step, _ in first["far"]["seeds"]["0"]["curve"]] == [128, 256, 384, 512]
-    assert "| near | 0.00 ± 0.00 | 0: 0.00 |" in Path("docs/results/two.md").read_text()
+    assert "| near | 0.000 ± 0.000 | 0: 0.000 |" in Path("docs/results/two.md").read_text()
 
     # The results alone are enough to go on from, and a run in use is left to its process.
     shutil.move("lightning_logs", "earlier")

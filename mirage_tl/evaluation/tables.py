@@ -93,10 +93,12 @@ def _cells(label: str, row: Row) -> list[str]:
     def mean(name: str) -> float:
         return float(np.mean([outcome.metrics[name] for outcome in row.seeds.values()]))
 
-    seeds = (f"{seed}: {each.metrics['goals_mean']:.2f}" for seed, each in row.seeds.items())
+    goals, error = interval(row)
+    style = ".2f" if goals >= 1 else ".3f"
+    seeds = (f"{seed}: {each.metrics['goals_mean']:{style}}" for seed, each in row.seeds.items())
     return [
         _as_text(label),
-        "{:.2f} ± {:.2f}".format(*interval(row)),
+        f"{goals:{style}} ± {error:{style}}",
         ", ".join(seeds),
         f"{mean('any_goal'):.1%}",
         f"{mean('fallen'):.1%}",

@@ -55,7 +55,7 @@ class ReadOut(nn.Module):
     def __init__(self, encoder: Encoder, robot: Robot, symmetric: bool) -> None:
         super().__init__()
         self.decoder, self.standardise = deepcopy((encoder.decoder, encoder.standardise))
-        self.requires_grad_(False)
+        self.requires_grad_(False).train()  # Lightning warns of parts in evaluation mode
         self.robot, self.symmetric = robot, symmetric
 
     def forward(self, latent: Tensor, subgoal_latent: Tensor) -> tuple[Tensor, Tensor]:
