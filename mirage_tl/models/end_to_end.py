@@ -22,8 +22,8 @@ class Representation(nn.ModuleDict):
     """
 
     def __init__(self, run: Run) -> None:
-        models: tuple[type[StageModule], ...] = (ForwardModel, InverseModel)
-        types = [Encoder, *(each for each in models if run.config.uses(each.stage))]
+        models: tuple[type[StageModule], ...] = (Encoder, ForwardModel, InverseModel)
+        types = [each for each in models if each is Encoder or run.config.uses(each.stage)]
         # A module cannot have a child that is named `forward`, hence the prefix.
         super().__init__({f"own_{each.stage}": each.from_run(run) for each in types})
         self.requires_grad_(True).train()
