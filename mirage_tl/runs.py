@@ -126,7 +126,7 @@ class Run:
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
     def has(self, stage: str) -> bool:
-        return stage in self._loaded or self.files[stage].is_file()
+        return self.files[stage].is_file()
 
     def load(self, stage: str) -> Artifact:
         """A stage's artifact, provided that it was built from the ones that lie beside it."""

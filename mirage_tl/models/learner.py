@@ -71,7 +71,7 @@ class Learner(StageModule):
         if config.learned_noise:
             self.log_noise = nn.Parameter(torch.full((sizes["action"],), math.log(config.noise)))
 
-    @property
+    @cached_property
     def wiring(self) -> Wiring:
         return Wiring()
 
@@ -169,9 +169,9 @@ class Learner(StageModule):
         env = self.make_env(run, self.config.num_envs, stagger=True)
         stream = transitions(env, self.stochastic_actor())
         after = [("next", key) for key in (*self.step_keys, *_OUTCOMES)]
+        keys = [*self.step_keys, "action", "action_log_prob", *after]
         while True:
             self.adjust(env, run)
-            keys = [*self.step_keys, "action", "action_log_prob", *after]
             yield take(stream, self.config.rollout_steps, keys)
 
     def _score(self, run: Run) -> TensorDict:

@@ -1,6 +1,6 @@
 """The policy that follows subgoals (section 3.7), and the explorer that comes before it."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -100,7 +100,7 @@ class PPO(Learner):
         if self.config.novelty_bonus:
             self.novelty = Novelty(sum(sizes[key] for key in _STATE))
 
-    @property
+    @cached_property
     def wiring(self) -> Wiring:
         config = self.config
         keys = actor_keys(config)
