@@ -12,25 +12,34 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from lightning import seed_everything
+from tensordict import TensorDict
+from torch import Tensor
 from torch_geometric.data import Data
 
 from mirage_tl.agent import Agent
-from mirage_tl.artifacts import Artifact, digest, replacing, write_text
+from mirage_tl.artifacts import Artifact, digest, fingerprint, replacing, write_text
 from mirage_tl.config import EnvConfig, RunConfig
+from mirage_tl.data.damage import damaged
 from mirage_tl.data.exploration import explore
 from mirage_tl.envs.maze import Maze
 from mirage_tl.errors import BusyError, InputError
+from mirage_tl.evaluation.graph_score import score_graph
 from mirage_tl.evaluation.plots import draw_run
 from mirage_tl.evaluation.score import evaluate, headline, summarise
+from mirage_tl.graph.baselines import proximity_library
+from mirage_tl.graph.build import graph_from_tensors
 from mirage_tl.mapping import imagined_graph, observed_graph
 from mirage_tl.models.base import StageModule
 from mirage_tl.models.encoder import Encoder
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.models.inverse import InverseModel
 from mirage_tl.models.ppo import PPO, Explorer, walker
-from mirage_tl.runs import STAGES, Run, needed_stages
+from mirage_tl.models.strides import StrideModels
+from mirage_tl.practice import practise
+from mirage_tl.runs import STAGES, Run, as_begun, needed_stages
 from mirage_tl.settings import validated
 from mirage_tl.training import Stopwatch, check_trainer_flags, train_stage
+from mirage_tl.transforms import Planner
 
 RUNS = Path("lightning_logs")
 METRICS, PICTURE = "metrics.json", "routes.png"
@@ -44,7 +53,7 @@ def default_folder(name: str, config: RunConfig) -> Path:
     # A release that adds settings changes the hash, so look for the config itself first.
     for folder in sorted(RUNS.glob(f"{glob.escape(stem)}{'[0-9a-f]' * 8}")):
         with suppress(InputError):
-            if _identity(Run.open(folder).config) == _identity(config):
+            if _identity(Run.open(folder).config) == _identity(as_begun(config, folder)):
                 return folder
     return RUNS / f"{stem}{digest(_identity(config))}"
 
@@ -54,6 +63,8 @@ def check_run(config: RunConfig) -> torch.device:
     device = check_trainer_flags(config.trainer)
     if config.env.backend == "mujoco" and device.type != "cpu":
         raise InputError("env.backend=mujoco runs on the CPU: set trainer.accelerator=cpu")
+    if config.builds_bridges:
+        proximity_library(config.bridging)
     return device
 
 
@@ -62,6 +73,7 @@ def run_pipeline(config: RunConfig, folder: Path, shared: Path | None = None) ->
 
     Runs that are given one `shared` folder build a stage that they have in common only once.
     """
+    config = as_begun(config, folder)
     run = Run(folder, config)
     device = check_run(config)
     data = _given_data(run)
@@ -86,9 +98,9 @@ def run_pipeline(config: RunConfig, folder: Path, shared: Path | None = None) ->
 
 
 def _can_share(stage: str, config: RunConfig) -> bool:
-    """A policy is a run's own. A stage that reads a user's path depends on more than settings."""
+    """A policy and its practice are a run's own. A user's path may hold anything."""
     path = {"trajectories": config.data, "explorer": config.explorer.start_from}.get(stage)
-    return stage != "policy" and path is None
+    return stage not in ("policy", "feedback") and path is None
 
 
 def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -> None:
@@ -108,7 +120,7 @@ def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -
             shutil.copyfileobj(original, file)
 
 
-def _given_data(run: Run) -> Artifact | None:
+def _given_data(run: Run) -> dict[str, Tensor] | None:
     """The trajectories that the config points to, provided that this run can learn from them."""
     config = run.config
     if config.data is None:
@@ -127,13 +139,19 @@ def _given_data(run: Run) -> Artifact | None:
             f"{config.data} was recorded with the {theirs.robot} in the maze {theirs.maze}, but "
             f"this run has the {ours.robot} in {ours.maze}"
         )
-    if config.graph.nodes > (states := len(data.tensors["episode"])):
+    tensors = _damage(run, data.tensors)
+    if config.graph.nodes > (states := len(tensors["episode"])):
         raise InputError(f"graph.nodes is more than the {states} states in {config.data}")
-    if run.has("trajectories") and run.load("trajectories").fingerprint != data.fingerprint:
+    if run.has("trajectories") and run.load("trajectories").fingerprint != fingerprint(tensors):
         raise InputError(
             f"{config.data} has changed since {run.folder} began: choose another --out"
         )
-    return data
+    return tensors
+
+
+def _damage(run: Run, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    whole, config = TensorDict(tensors).auto_batch_size_(1), run.config
+    return damaged(whole, config.damage, config.env, run.seed_for("damage")).to_dict()
 
 
 @contextmanager
@@ -205,7 +223,7 @@ def _identity(config: RunConfig) -> dict[str, Any]:
 
 
 class _Pipeline:
-    def __init__(self, run: Run, device: torch.device, data: Artifact | None) -> None:
+    def __init__(self, run: Run, device: torch.device, data: dict[str, Tensor] | None) -> None:
         self.run, self.device, self.data = run, device, data
         self.progress = run.config.trainer.get("enable_progress_bar") is not False
 
@@ -220,23 +238,32 @@ class _Pipeline:
             "graph": partial(self.make_graph, "graph", observed_graph),
             "forward": train(ForwardModel),
             "inverse": train(InverseModel),
+            "strides": train(StrideModels),
             "imagination": partial(self.make_graph, "imagination", imagined_graph),
             "policy": train(PPO),
+            "feedback": self.practise,
         }
         return {stage: builders[stage] for stage in needed_stages(self.run.config)}
 
     def explore(self) -> None:
         stopwatch, config = Stopwatch(), self.run.config.collect
-        tensors = explore(self.run, self.device, self.progress).to_dict()
+        tensors = _damage(self.run, explore(self.run, self.device, self.progress).to_dict())
         self.run.save("trajectories", tensors, stopwatch.seconds, config.num_envs * config.steps)
 
     def copy_data(self) -> None:
         assert self.data is not None
-        self.run.save("trajectories", self.data.tensors)
+        self.run.save("trajectories", self.data)
 
     def make_graph(self, stage: str, make: Callable[[Run, torch.device], Data]) -> None:
         stopwatch = Stopwatch()
         self.run.save(stage, make(self.run, self.device).to_dict(), stopwatch.seconds)
+
+    def practise(self) -> None:
+        stopwatch, run, config = Stopwatch(), self.run, self.run.config.feedback
+        if run.watches(run.refreshed().graph()):
+            tensors = practise(run, self.device, self.progress).to_dict()
+            steps = config.num_envs * config.rounds * config.steps
+            run.save("feedback", tensors, stopwatch.seconds, steps)
 
     def score(self) -> None:
         stopwatch, run, config = Stopwatch(), self.run, self.run.config
@@ -250,6 +277,10 @@ class _Pipeline:
         )
         metrics = summarise(episodes)
         graph = agent.run.graph() if config.planner.uses_graph else None
+        if graph is not None:
+            observed = graph_from_tensors(run.load("graph").tensors)
+            locate = Planner.from_run(agent.run).locate
+            metrics["graph"] = score_graph(graph, observed, config.env, locate)
         draw_run(run.folder / PICTURE, config.env, graph, episodes, headline(metrics))
         artifacts = [run.load(stage) for stage in STAGES if run.has(stage)]
         seconds = {each.kind: each.seconds for each in artifacts} | {

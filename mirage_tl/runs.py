@@ -18,7 +18,7 @@ from mirage_tl.envs.robots import ROBOTS
 from mirage_tl.errors import InputError, suggestion
 from mirage_tl.graph.build import graph_from_tensors
 from mirage_tl.models.view import View
-from mirage_tl.presets import load_config, to_yaml
+from mirage_tl.presets import load_config, read_settings, to_yaml
 from mirage_tl.settings import validated
 
 SHIPPED = Path(__file__).parent / "agents"
@@ -27,16 +27,21 @@ REFRESHED = "representation.own_"  # in a policy's tensors, starts the end-to-en
 # The stages in order. For each: the settings that shape it, and the stages that it reads.
 STAGES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "explorer": (("env", "explorer"), ()),
-    "trajectories": (("env", "collect"), ("explorer",)),
+    "trajectories": (("env", "collect", "damage"), ("explorer",)),
     "encoder": (("view", "encoder"), ("trajectories",)),
     "graph": (("graph",), ("trajectories", "encoder")),
     "forward": (("forward",), ("trajectories", "encoder")),
     "inverse": (("inverse",), ("trajectories", "encoder", "graph")),
-    "imagination": (("imagination", "planner.source"), ("encoder", "graph", "forward", "inverse")),
+    "strides": (("strides",), ("trajectories", "graph")),
+    "imagination": (
+        ("imagination", "bridging", "planner.source"),
+        ("encoder", "graph", "forward", "inverse", "strides"),
+    ),
     "policy": (
-        ("env", "planner", "policy"),
+        ("env", "planner", "policy", "feedback.when", "feedback.patience"),
         ("explorer", "encoder", "forward", "inverse", "imagination"),
     ),
+    "feedback": (("feedback",), ("encoder", "strides", "imagination", "policy")),
 }
 _LIBRARIES = ("mirage-tl", "torch", "lightning", "torchrl", "mujoco", "mujoco-warp", "gymnasium")
 
@@ -46,14 +51,27 @@ def needed_stages(config: RunConfig) -> list[str]:
     planner, policy = config.planner, config.policy
     encoder = planner.source != "none" or policy.sees_latents
     teaches = policy.imitation > 0 or policy.starts_from(config.explorer)
+    given = config.explorer.start_from is not None
     needed = {
-        "explorer": config.data is None and (encoder or teaches),
+        "explorer": (encoder or teaches) if config.data is None else (given and teaches),
         **dict.fromkeys(("trajectories", "encoder"), encoder),
         **dict.fromkeys(("graph", "imagination"), planner.uses_graph),
         **{model: config.uses(model) for model in ("forward", "inverse")},
+        "strides": config.builds_bridges,
         "policy": True,
+        "feedback": planner.uses_graph and config.feedback.rounds > 0,
     }
     return [stage for stage in STAGES if needed[stage]]
+
+
+def as_begun(config: RunConfig, folder: Path) -> RunConfig:
+    """The config for this folder. A run from before `bridging` existed keeps the paper's method."""
+    stored = folder / "config.yaml"
+    if "method" in config.bridging.model_fields_set or not stored.is_file():
+        return config
+    if "bridging" in read_settings(stored, {}, "run"):
+        return config
+    return config.with_stage("bridging", config.bridging.model_copy(update={"method": "paper"}))
 
 
 class Run:
@@ -79,7 +97,8 @@ class Run:
                     + suggestion(str(source), shipped)
                 )
             folder = shipped[str(source)]
-        return cls(folder, load_config(folder / "config.yaml"))
+        config = load_config(folder / "config.yaml")
+        return cls(folder, as_begun(config, folder))
 
     @classmethod
     def open_data(cls, source: str | Path) -> "Run":
@@ -162,11 +181,16 @@ class Run:
         return run
 
     def graph(self) -> Data:
-        """The latent graph, with its imagined edges once that stage has run."""
+        """The latent graph, as the last stage that has run left it."""
         if not (planner := self.config.planner).uses_graph:
             raise InputError(f"{self.folder} has no graph: its planner.source is {planner.source}")
         stage = "imagination" if self.has("imagination") or self.has("policy") else "graph"
-        return graph_from_tensors(self.load(stage).tensors)
+        return graph_from_tensors(self.load("feedback" if self.has("feedback") else stage).tensors)
+
+    def watches(self, graph: Data) -> bool:
+        """Whether execution feedback applies to this graph."""
+        when = self.config.feedback.when
+        return when == "always" or (when == "bridged" and "bridge" in graph)
 
     def save(
         self, stage: str, tensors: dict[str, Tensor], seconds: float = 0.0, env_steps: int = 0
@@ -181,8 +205,9 @@ class Run:
         return {name: self.load(name).fingerprint for name in STAGES[stage][1] if self.has(name)}
 
     def settings(self, stage: str) -> dict[str, Any]:
-        names = (name.partition(".") for name in STAGES[stage][0])
-        include: Any = {section: {key} if key else True for section, _, key in names}
+        include: Any = {}
+        for section, _, key in (name.partition(".") for name in STAGES[stage][0]):
+            include[section] = {key, *include.get(section, ())} if key else True
         return self.config.model_dump(mode="json", include=include)
 
 

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from mirage_tl.artifacts import digest, write_text
 from mirage_tl.config import RunConfig
 from mirage_tl.errors import BusyError, InputError
-from mirage_tl.evaluation.tables import Outcome, Results, Row, learning_curve, write_tables
+from mirage_tl.evaluation.tables import Kind, Outcome, Results, Row, learning_curve, write_tables
 from mirage_tl.pipeline import RUNS, check_run, default_folder, run_pipeline
 from mirage_tl.presets import CONFIGS, PRESETS, blaming, load_config, read_settings, resolved
 from mirage_tl.settings import Section, Seed, Weight, validated
@@ -35,6 +35,21 @@ class Study(Section):
     """For every run, before its own."""
     runs: Annotated[dict[str, Entry], Field(min_length=1)]
     """By their labels."""
+    conditions: dict[str, list[str]] = Field(default_factory=dict)
+    """Every run is repeated under each of these sets of overrides, which come before its own."""
+    table: Kind = "goals"
+    """With `graph`, the table also scores each graph against the true maze."""
+
+    def entries(self) -> dict[str, Entry]:
+        """Each row of the table, with all of its overrides."""
+        conditions = {f"{name}: ": values for name, values in self.conditions.items()} or {"": []}
+        return {
+            prefix + label: entry.model_copy(
+                update={"overrides": [*self.overrides, *values, *entry.overrides]}
+            )
+            for prefix, values in conditions.items()
+            for label, entry in self.runs.items()
+        }
 
     @field_validator("seeds")
     @classmethod
@@ -63,16 +78,17 @@ def run_study(study: Study, results: Path, overrides: Sequence[str] = ()) -> Ite
 
     A run that another process holds is passed over, so several can work through one study.
     """
+    entries = study.entries()
     configs = {
-        label: load_config(entry.config, [*study.overrides, *entry.overrides, *overrides])
-        for label, entry in study.runs.items()
+        label: load_config(entry.config, [*entry.overrides, *overrides])
+        for label, entry in entries.items()
     }
     for config in configs.values():
         check_run(config)  # all of them, before any has taken hours
     _read(results, study)
     results.parent.mkdir(parents=True, exist_ok=True)
     for label, config in configs.items():
-        entry = study.runs[label]
+        entry = entries[label]
         # Only what differs from the defaults, so that a release with new settings reruns nothing.
         settings = config.model_dump(
             mode="json", exclude_defaults=True, exclude={"seed", "trainer"}
@@ -120,8 +136,8 @@ def _record(path: Path, study: Study, new: dict[str, Row]) -> None:
             if label in rows and rows[label].config == row.config:
                 row.seeds = dict(sorted((rows[label].seeds | row.seeds).items()))
             rows[label] = row
-        ordered = {label: rows[label] for label in (*study.runs, *rows) if label in rows}
+        ordered = {label: rows[label] for label in (*study.entries(), *rows) if label in rows}
         if ordered:
             results = Results(title=study.title, rows=ordered)
             write_text(path, results.to_json())
-            write_tables(results, path)
+            write_tables(results, path, study.table)

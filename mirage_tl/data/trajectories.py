@@ -52,6 +52,20 @@ def steps_left(episode: Tensor) -> Tensor:
     return last_row - torch.arange(len(episode), device=episode.device)
 
 
+def steps_done(episode: Tensor) -> Tensor:
+    """[rows]: how many rows of its episode come before each row."""
+    return steps_left(episode.flip(0)).flip(0)
+
+
+def keep_steps(trajectories: TensorDict, kept: Tensor) -> TensorDict:
+    """Only the steps that lead on from the [rows] `kept`. Where one is missing, an episode ends."""
+    kept = kept & (steps_left(trajectories["episode"]) > 0)
+    present = kept | kept.roll(1)  # the last row is never kept, so nothing wraps round
+    rows, ends = trajectories[present], ~kept[present]
+    rows["action"] = rows["action"].masked_fill(ends[:, None], 0)
+    return rows.set("episode", ends.cumsum(0) - ends.long())
+
+
 def split(trajectories: TensorDict, validation: bool) -> TensorDict:
     """The episodes for validation, which are one in twenty, or else the others."""
     episodes, number = trajectories["episode"].unique_consecutive(return_inverse=True)

@@ -12,7 +12,19 @@ WALL_HEIGHT = 2.0
 JITTER = 1.0  # starts and goals lie within this of a cell's centre, on each axis
 MAX_SIDE = 32  # cells
 
-LAYOUTS = {"umaze": ("#####", "#...#", "###.#", "#...#", "#####")}
+LAYOUTS = {
+    "umaze": ("#####", "#...#", "###.#", "#...#", "#####"),
+    "medium": (
+        "########",
+        "#..##..#",
+        "#..#...#",
+        "##...###",
+        "#..#...#",
+        "#.#..#.#",
+        "#...#..#",
+        "########",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,20 @@ class Maze:
         row, column = cells.nonzero()
         height, width = cells.shape
         return CELL_SIZE * np.stack([column + 0.5 - width / 2, height / 2 - row - 0.5], axis=-1)
+
+    def passages(self) -> tuple[np.ndarray, np.ndarray]:
+        """The floor cells' centres, [n, 2], and each step to a neighbouring one, [2, steps]."""
+        cells = self.centres(~self.walls)
+        return cells, np.stack((np.abs(cells[:, None] - cells).sum(-1) == CELL_SIZE).nonzero())
+
+    def corridors(self) -> tuple[np.ndarray, np.ndarray]:
+        """The centres of the cells that lead straight on between two walls, and which axis each
+        runs along: [n, 2] each."""
+        cells, (source, target) = self.passages()
+        exits = np.zeros_like(cells)
+        np.add.at(exits, source, cells[source] != cells[target])
+        straight = (np.sort(exits, axis=1) == (0, 2)).all(axis=1)
+        return cells[straight], exits[straight] > 0
 
     def boxes(self, thickness: float = CELL_SIZE) -> tuple[np.ndarray, np.ndarray]:
         """The walls' xy centres and half sizes, [n, 2] each.

@@ -21,14 +21,14 @@ _GOALS_SHOWN = 3
 def draw_run(
     path: Path, env: EnvConfig, graph: Data | None, episodes: TensorDict, title: str
 ) -> None:
-    figure = Figure(figsize=(10, 5.7), layout="constrained")
+    figure = Figure(figsize=(10, 6), layout="constrained")
     left, right = figure.subplots(1, 2)
     for axes in (left, right):
         _draw_maze(axes, Maze.of(env.maze), env.wall_thickness)
     if graph is None:
         left.set_title("No learned graph")
     else:
-        _draw_graph(left, graph)
+        _draw_graph(figure, left, graph)
     _draw_routes(right, episodes)
     figure.suptitle(title, fontsize=10)
     with replacing(path) as file:
@@ -45,17 +45,26 @@ def _draw_maze(axes: Axes, maze: Maze, thickness: float) -> None:
     axes.set(xlim=(rim - width, width - rim), ylim=(rim - height, height - rim), xlabel="metres")
 
 
-def _draw_graph(axes: Axes, graph: Data) -> None:
-    for label, chosen, colour, width in (
-        ("observed", ~graph.imagined, "tab:blue", 0.15),
-        ("imagined", graph.imagined, "tab:orange", 0.8),
+def _draw_graph(figure: Figure, axes: Axes, graph: Data) -> None:
+    edges = graph.pos[graph.edge_index.T]
+    confirmed = graph.confirmed if "confirmed" in graph else torch.zeros_like(graph.imagined)
+    for label, segments, colour, width, style in (
+        ("rejected by the models", getattr(graph, "refused", edges[:0]), "#d9a0b8", 0.2, "-"),
+        ("observed", edges[~graph.imagined], "tab:blue", 0.15, "-"),
+        ("imagined", edges[graph.imagined & ~confirmed], "tab:orange", 2.0, "-"),
+        ("confirmed", edges[confirmed], "tab:green", 2.0, "-"),
+        ("rejected in practice", getattr(graph, "failed", edges[:0]), "tab:red", 1.5, "--"),
     ):
-        segments = graph.pos[graph.edge_index.T[chosen]].tolist()
-        label = f"{len(segments)} {label} edges"
-        axes.add_collection(LineCollection(segments, colors=colour, linewidths=width, label=label))
+        if len(segments):
+            lines = LineCollection(segments.tolist(), label=f"{len(segments)} {label}")
+            axes.add_collection(lines).set(color=colour, linewidth=width, linestyle=style)
     axes.plot(*graph.pos.T, "k.", markersize=3)
     axes.set_title(f"Latent graph: {graph.num_nodes} nodes")
-    axes.legend(loc="upper center", ncols=2, fontsize=8, borderaxespad=0.2)
+    if axes.get_legend_handles_labels()[0]:
+        place = "outside lower left"
+        legend = figure.legend(*axes.get_legend_handles_labels(), loc=place, ncols=5, fontsize=8)
+        for line in legend.get_lines():
+            line.set_linewidth(2)
 
 
 def _draw_routes(axes: Axes, episodes: TensorDict) -> None:

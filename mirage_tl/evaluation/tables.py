@@ -4,7 +4,7 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import numpy as np
@@ -15,7 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from mirage_tl.artifacts import replacing, write_text
 from mirage_tl.settings import Section
 
+Kind = Literal["goals", "graph"]
+
 _CURVE_POINTS = 20
+_GRAPH_SCORES = ("precision", "recall", "connected")
 
 
 class Outcome(Section):
@@ -67,24 +70,33 @@ def interval(row: Row) -> tuple[float, float]:
     return float(means.mean()), float(stats.t.ppf(0.975, count - 1) * spread / math.sqrt(count))
 
 
-def write_tables(results: Results, path: Path) -> None:
-    """Writes the table and the curves beside the results' own file."""
-    picture = path.with_suffix(".png")
-    _draw_curves(results, picture)
-    published = any(row.published is not None for row in results.rows.values())
-    header = ["", "goals", "each seed", "with a goal", "ended fallen", "steps"]
-    header += ["the paper's goals"] if published else []
-    table = [header, ["---"] * len(header)]
-    table += [_cells(label, row)[: len(header)] for label, row in results.rows.items()]
+def write_tables(results: Results, path: Path, kind: Kind = "goals") -> None:
+    """Writes the table and, with `goals`, the curves beside the results' own file."""
+    header = ["", "goals", "each seed"]
+    if kind == "graph":
+        header += ["imagined edges", *_GRAPH_SCORES]
+        rows = [_cells(label, row)[:3] + _graph_cells(row) for label, row in results.rows.items()]
+        notes = [
+            "there is one seed. The graph's scores are means, with each seed's where they differ."
+        ]
+    else:
+        published = any(row.published is not None for row in results.rows.values())
+        header += ["with a goal", "ended fallen", "steps"] + ["the paper's goals"] * published
+        rows = [_cells(label, row)[: len(header)] for label, row in results.rows.items()]
+        _draw_curves(results, picture := path.with_suffix(".png"))
+        notes = [
+            "there is one seed. Steps are all that a run takes, exploring included.",
+            "",
+            f"![Goals while training]({quote(picture.name)})",
+        ]
+    table = [header, ["---"] * len(header), *rows]
     lines = [
         f"# {_as_text(results.title)}",
         "",
         *(f"| {' | '.join(cells)} |" for cells in table),
         "",
         "Goals an episode, with a 95% Student interval over the seeds, or over the episodes where",
-        "there is one seed. Steps are all that a run takes, exploring included.",
-        "",
-        f"![Goals while training]({quote(picture.name)})",
+        *notes,
     ]
     write_text(path.with_suffix(".md"), "\n".join(lines) + "\n")
 
@@ -105,6 +117,17 @@ def _cells(label: str, row: Row) -> list[str]:
         f"{mean('env_steps') / 1e6:.2f}M",
         "" if row.published is None else f"{row.published:g}",
     ]
+
+
+def _graph_cells(row: Row) -> list[str]:
+    def cell(name: str, scale: float, unit: str) -> str:
+        values = [each.metrics.get("graph", {}).get(name) for each in row.seeds.values()]
+        if not (known := [scale * value for value in values if value is not None]):
+            return ""
+        seeds = ", ".join("-" if value is None else f"{scale * value:.0f}" for value in values)
+        return f"{np.mean(known):.{len(unit)}f}{unit}" + f" ({seeds})" * (len(set(values)) > 1)
+
+    return [cell("imagined_edges", 1, ""), *(cell(name, 100, "%") for name in _GRAPH_SCORES)]
 
 
 def _as_text(words: str) -> str:

@@ -13,6 +13,16 @@ The graph is a torch-geometric `Data` with
     imagined     [edges]
     masked       []               whether `x` holds the latents of positions alone
     key          [nodes, goal]    centres in goal space, only if nodes are found there
+
+Bridging and feedback add
+
+    bridge       [nodes]          0, or the number of the bridge that a new node belongs to
+    refused      [n, 2, goal]     the ends of proposals that the forward ensemble rejected
+    failed       [n, 2, goal]     the ends of imagined edges and bridges that could not be walked
+    confirmed    [edges]          imagined, and then walked
+    attempts     [edges]          in practice
+    successes    [edges]
+    prior_weight [edges]          the cost before any practice
 """
 
 import torch
@@ -25,6 +35,9 @@ from mirage_tl.config import GraphConfig
 from mirage_tl.errors import InputError
 from mirage_tl.graph.kmeans import cluster_means, kmeans, nearest
 
+_NODE_FIELDS = ("x", "state_x", "pos", "exposure", "key", "bridge")
+_EDGE_FIELDS = ("edge_weight", "edge_count", "edge_action", "imagined")
+_EDGE_FIELDS_OF_FEEDBACK = ("confirmed", "attempts", "successes", "prior_weight")
 _EXPOSURE_CELLS = 3  # across the clearance
 _CUT_ITERATIONS = 25
 _MIN_WEIGHT = 1e-3  # so that no two nodes are at no cost from each other
@@ -71,11 +84,61 @@ def cut(graph: Data, parts: int) -> Data:
         return graph
     part = nearest(graph.x, kmeans(graph.x, parts, _CUT_ITERATIONS))
     source, target = part[graph.edge_index]
-    kept, graph = source == target, graph.clone()
+    return keep_edges(graph, source == target)
+
+
+def _edge_fields(graph: Data) -> list[str]:
+    return [name for name in (*_EDGE_FIELDS, *_EDGE_FIELDS_OF_FEEDBACK) if name in graph]
+
+
+def keep_edges(graph: Data, kept: Tensor) -> Data:
+    """`Data.edge_subgraph` tells the fields of edges by their length, which others can share."""
+    graph = graph.clone()
     graph.edge_index = graph.edge_index[:, kept]
-    for name in ("edge_weight", "edge_count", "edge_action", "imagined"):
-        graph[name] = graph[name][kept]
+    return graph.update({name: graph[name][kept] for name in _edge_fields(graph)})
+
+
+def keep_nodes(graph: Data, kept: Tensor) -> Data:
+    graph = keep_edges(graph, kept[graph.edge_index].all(0))
+    graph.edge_index = (kept.cumsum(0) - 1)[graph.edge_index]
+    return graph.update({name: graph[name][kept] for name in _NODE_FIELDS if name in graph})
+
+
+def with_nodes(graph: Data, values: dict[str, Tensor]) -> Data:
+    """A copy with more nodes. The fields that `values` lacks are zero for them."""
+    return _extended(graph, [name for name in _NODE_FIELDS if name in graph], values)
+
+
+def with_imagined(graph: Data, edges: Tensor, weight: Tensor) -> Data:
+    """A copy with more edges, which are marked as imagined."""
+    values = {"edge_weight": weight, "prior_weight": weight}
+    graph = _extended(graph, _edge_fields(graph), values | {"imagined": weight >= 0})
+    graph.edge_index = torch.cat([graph.edge_index, edges], dim=1)
     return graph
+
+
+def _extended(graph: Data, fields: list[str], values: dict[str, Tensor]) -> Data:
+    count, graph = len(next(iter(values.values()))), graph.clone()
+    for name in fields:
+        zeros = graph[name].new_zeros(count, *graph[name].shape[1:])
+        graph[name] = torch.cat([graph[name], values.get(name, zeros)])
+    return graph
+
+
+def edge_lengths(graph: Data, edge_index: Tensor) -> Tensor:
+    return (graph.pos[edge_index[0]] - graph.pos[edge_index[1]]).norm(dim=-1)
+
+
+def bridge_numbers(graph: Data) -> Tensor:
+    """[nodes]: `bridge`, which a graph that was never bridged lacks."""
+    return graph.bridge if "bridge" in graph else graph.edge_index.new_zeros(graph.num_nodes)
+
+
+def crossings(graph: Data) -> Tensor:
+    """[edges]: a label that the edges of one bridge share, as do an edge and its reverse."""
+    bridge = bridge_numbers(graph)[graph.edge_index].amax(0)
+    pair = distinct_edges(graph.edge_index.sort(dim=0).values, graph.num_nodes)[1]
+    return torch.where(bridge > 0, -bridge, pair)
 
 
 def _moves(node: Tensor, episode: Tensor, span: int) -> tuple[Tensor, Tensor]:
@@ -100,11 +163,11 @@ def distinct_edges(edge_index: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tens
 
 
 def edge_weights(graph: Data, edge_index: Tensor, config: GraphConfig) -> Tensor:
-    source, target = edge_index
-    length = (graph.pos[source] - graph.pos[target]).norm(dim=-1).clamp(min=_MIN_WEIGHT)
+    length = edge_lengths(graph, edge_index).clamp(min=_MIN_WEIGHT)
     if config.weights == "unit":
         return torch.ones_like(length)
-    return length * (1 + config.exposure_cost * graph.exposure[edge_index].mean(0))
+    on_bridge = bridge_numbers(graph)[edge_index].any(0)  # what exposes it is the gap, not a wall
+    return length * (1 + config.exposure_cost * graph.exposure[edge_index].mean(0) * ~on_bridge)
 
 
 def exposure(points: Tensor, visited: Tensor, radius: float) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from mirage_tl.config import GraphConfig, ImaginationConfig
-from mirage_tl.graph.build import distinct_edges, edge_weights
+from mirage_tl.graph.build import distinct_edges, edge_weights, with_imagined
 from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import shortest_paths
 
@@ -73,19 +73,14 @@ def imagine_edges(
     costs: GraphConfig,
 ) -> Data:
     """A copy of the graph with the edges that the world models imagine."""
-
-    def extended(graph: Data, edges: Tensor) -> Data:
-        edges = edges if costs.directed else torch.cat([edges, edges.flip(0)], dim=1)
-        return _with_imagined(graph, edges, config.cost, costs)
-
     if forward and config.forward:
-        graph = extended(graph, _forward_edges(graph, forward, config))
+        graph = with_new_edges(graph, _forward_edges(graph, forward, config), config.cost, costs)
     # Each round gives every part a way to some part that it could not reach, so this ends.
     while inverse and config.inverse and (gaps := _narrowest_gaps(graph)).numel():
         start, goal = gaps
         route = inverse_route(graph, inverse, start, goal)
         chains = torch.cat([start[:, None], route, goal[:, None]], dim=1)
-        graph = extended(graph, _links(chains))
+        graph = with_new_edges(graph, _links(chains), config.cost, costs)
     return graph
 
 
@@ -119,19 +114,10 @@ def _links(chains: Tensor) -> Tensor:
     return links[:, links[0] != links[1]]
 
 
-def _with_imagined(graph: Data, edges: Tensor, cost: float, costs: GraphConfig) -> Data:
+def with_new_edges(graph: Data, edges: Tensor, cost: float, costs: GraphConfig) -> Data:
+    """A copy of the graph that has these edges, imagined at `cost` times the usual weight."""
+    edges = edges if costs.directed else torch.cat([edges, edges.flip(0)], dim=1)
     known = graph.num_edges
     edges, which, _ = distinct_edges(torch.cat([graph.edge_index, edges], dim=1), graph.num_nodes)
     edges = edges[:, ~torch.isin(torch.arange(edges.shape[1], device=edges.device), which[:known])]
-    count = edges.shape[1]
-    added = {
-        "edge_weight": cost * edge_weights(graph, edges, costs),
-        "edge_count": graph.edge_count.new_zeros(count),
-        "edge_action": graph.edge_action.new_zeros(count, graph.edge_action.shape[1]),
-        "imagined": graph.imagined.new_ones(count),
-    }
-    graph = graph.clone()
-    graph.edge_index = torch.cat([graph.edge_index, edges], dim=1)
-    for name, values in added.items():
-        graph[name] = torch.cat([graph[name], values])
-    return graph
+    return with_imagined(graph, edges, cost * edge_weights(graph, edges, costs))

@@ -80,6 +80,10 @@ class Encoder(StageModule):
         masked = torch.arange(3, device=state.device)[:, None] > 0
         return self(torch.stack([state, state, goal], dim=-2), masked)
 
+    def encode_goals(self, goals: Tensor) -> Tensor:
+        hidden = torch.ones((), dtype=torch.bool, device=goals.device)
+        return self(F.pad(goals, (self.sizes["observation"], 0)), hidden)
+
     def decode(self, latent: Tensor) -> Tensor:
         return self.standardise.undo(self.decoder(latent))
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch_geometric.data import Data
 from torchrl.envs import Compose, Transform, TransformedEnv
 
 from mirage_tl.config import ExplorerConfig, PolicyConfig
@@ -165,12 +166,17 @@ class PPO(Learner):
             encoder = Encoder.from_run(run) if self.config.sees_latents else None
             source = Unplanned(run.robot.goal_size, encoder)
         else:
-            source = Planner.from_run(run)
-            frame = Compose(*frame_transforms(self.config, run.robot)).to(self.device)
-            source.policy = partial(self._imagined_action, source, frame)
+            source = self.planner(run)
         if self.representation is not None:
             source.encoder = self.representation.encoder  # it moves between refreshes too
         return source
+
+    def planner(self, run: Run, graph: Data | None = None) -> Planner:
+        """The run's planner, able to roll this policy out."""
+        planner = Planner.from_run(run, graph)
+        frame = Compose(*frame_transforms(self.config, run.robot)).to(self.device)
+        planner.policy = partial(self._imagined_action, planner, frame)
+        return planner
 
     def _imagined_action(
         self, planner: Planner, frame: Compose, latent: Tensor, goal: Tensor, goal_latent: Tensor

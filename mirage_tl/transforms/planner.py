@@ -1,11 +1,11 @@
 """Planning over the latent graph (section 3.6 and Algorithm 1)."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch_geometric.data import Data
@@ -13,6 +13,7 @@ from torch_geometric.data import Data
 from mirage_tl.config import PlannerConfig
 from mirage_tl.envs.maze import Maze
 from mirage_tl.errors import InputError
+from mirage_tl.graph.build import bridge_numbers
 from mirage_tl.graph.imagination import forward_route, inverse_route, policy_route
 from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import look_ahead, shortest_paths
@@ -24,7 +25,9 @@ from mirage_tl.models.view import View
 from mirage_tl.runs import Run
 from mirage_tl.settings import validated
 from mirage_tl.transforms.base import Observer, Values
+from mirage_tl.transforms.watch import Vigil, Watch
 
+_BRIDGE_REACH = 3.0  # a bridge is one line of nodes, which stands for the whole width of its gap
 _BRIDGES: dict[str, type[InverseModel | ForwardModel]] = {
     "inverse": InverseModel,
     "forward": ForwardModel,
@@ -38,7 +41,8 @@ class _Whereabouts(NamedTuple):
     latent: Tensor  # of the kind that the graph clusters
     here: Tensor  # the nearest node
     target: Tensor  # the goal's nearest node
-    new_goal: Tensor
+    row: Tensor  # of the table of aims: the target's, unless the world has a plan of its own
+    new_goal: Tensor  # or any other reason to drop the plan
     task: tuple[Tensor, Tensor, Tensor]  # the whole state's latent, the goal, and its latent
 
 
@@ -53,6 +57,9 @@ class Planner(Observer):
     stands on a node that has one. Without a bridge the planner then aims at the goal. Only on such
     a graph does a step wait for the device, to learn whether any world needs a new route.
 
+    With a `vigil`, a `watch` counts the edges that are walked, and plans round a subgoal that
+    brings no progress. A step then waits for the device too, to learn whether any world stalled.
+
     With a `view`, nodes are found from views of the position and the goal alone, and the last
     subgoal is the goal's node. An agent sets `policy`, for the forward model to roll out.
     """
@@ -64,6 +71,7 @@ class Planner(Observer):
         config: PlannerConfig,
         bridge: InverseModel | ForwardModel | None = None,
         view: View | None = None,
+        vigil: Vigil | None = None,
     ) -> None:
         latents = dict.fromkeys(("latent", "subgoal_latent", "goal_latent"), graph.x.shape[1])
         super().__init__(
@@ -75,14 +83,16 @@ class Planner(Observer):
         self.policy: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
         self._masked = bool(graph.masked)
         cost, next_hop = shortest_paths(graph.edge_index, graph.edge_weight, graph.num_nodes)
-        if config.mode == "lookahead":
-            next_hop = look_ahead(next_hop, graph.pos, config.lookahead)
+        aims = partial(_aims, config)
+        aim = aims(next_hop, graph.pos).contiguous()
+        self.watch = vigil and Watch(graph, (cost, next_hop, aim), aims, config.lookahead, vigil)
+        self._observed = int((bridge_numbers(graph) == 0).sum())  # new nodes come after these
         self._connected = bool(cost.isfinite().all())
         buffers = {
             "x": graph.x,
             "state_x": graph.state_x,
             "pos": graph.pos,
-            "aim": next_hop.contiguous(),  # [goal node, node]
+            "aim": None if self.watch else aim,  # [goal node, node]
             "no_path": cost.isinf(),
             "key": graph.key if "key" in graph else None,
         }
@@ -90,15 +100,23 @@ class Planner(Observer):
             self.register_buffer(name, tensor, persistent=False)
 
     @classmethod
-    def from_run(cls, source: str | Path | Run, **changes: Any) -> "Planner":
-        """The planner of a run folder or a shipped agent. `changes` are `planner` settings."""
+    def from_run(
+        cls, source: str | Path | Run, graph: Data | None = None, **changes: Any
+    ) -> "Planner":
+        """The planner of a run folder or a shipped agent, over its own graph or another.
+
+        `changes` are `planner` settings.
+        """
         run = source if isinstance(source, Run) else Run.open(source).refreshed()
         config = validated(PlannerConfig, run.config.planner.model_dump() | changes)
         if config.source == "none":
             raise InputError(f"{run.folder} has no planner: its planner.source is none")
         encoder = Encoder.from_run(run)
-        graph = run.graph() if config.uses_graph else _roadmap(run, encoder)
-        planner = cls(encoder, graph, config, view=run.view("planner"))
+        if graph is None:
+            graph = run.graph() if config.uses_graph else _roadmap(run, encoder)
+        vigil = Vigil(run.config.feedback.patience, run.robot.has_fallen)
+        watched = config.uses_graph and run.watches(graph)
+        planner = cls(encoder, graph, config, None, run.view("planner"), vigil if watched else None)
         if not planner._connected and config.bridge in _BRIDGES:
             planner.bridge = _BRIDGES[config.bridge].from_run(run)
         return planner
@@ -111,21 +129,22 @@ class Planner(Observer):
         latents = self.encoder.encode_task(seen | {"observation": inputs.get("observation")})
         latent, goal_latent = latents[..., 0, :], latents[..., 2, :]
         ends = latents[..., 1:, :] if self._masked else latents[..., ::2, :]
-        if self.key is None:
-            here, target = nearest(ends, self.x).split(1, dim=-1)
-        else:
-            here, target = nearest(torch.stack(list(seen.values()), -2), self.key).split(1, dim=-1)
+        here, target = self._nodes(ends, list(seen.values())).split(1, dim=-1)
 
         new_goal = (goal != last.get("goal", torch.nan)).any(-1, keepdim=True)
+        plan, row = {}, target
+        if self.watch:
+            plan = self.watch(inputs.get("observation"), position, here, target, new_goal, last)
+            row, new_goal = plan["row"], new_goal | plan["stalled"]
         where = _Whereabouts(
-            position, ends[..., 0, :], here, target, new_goal, (latent, goal, goal_latent)
+            position, ends[..., 0, :], here, target, row, new_goal, (latent, goal, goal_latent)
         )
 
         if self.config.mode == "lookahead":
-            node = self.aim[target, here]
-            plan = {"node": node, "at_goal": node == target}
+            node = self._aim(where, here)
+            plan |= {"node": node, "at_goal": node == target}
         else:
-            plan = self._hold_subgoal(where, last)
+            plan |= self._hold_subgoal(where, last)
         node, at_goal = plan["node"], plan["at_goal"]
         if not self._connected:
             lost = self.no_path[target, node]
@@ -142,6 +161,28 @@ class Planner(Observer):
             **plan,
         }
 
+    @torch.no_grad()
+    def locate(self, goals: Tensor) -> Tensor:
+        """[...]: the nodes that routes to [..., goal] positions end at."""
+        seen = goals if self.view is None else self.view(goals)
+        return self._nodes(self.encoder.encode_goals(seen)[..., None, :], [seen])[..., 0]
+
+    def _nodes(self, latents: Tensor, seen: list[Tensor]) -> Tensor:
+        """[..., n]: the nodes of [..., n, latent] values, which are those of n points."""
+        if self.key is not None:
+            return nearest(torch.stack(seen, dim=-2), self.key)
+        if self._observed == len(self.x) or self.view is not None:
+            return nearest(latents, self.x)
+        # The encoder has seen nothing of a gap, so on a bridge only the position can be trusted.
+        points, count = torch.stack(seen, dim=-2), self._observed
+        old, new = nearest(points, self.pos[:count]), count + nearest(points, self.pos[count:])
+        from_old, from_new = ((points - self.pos[node]).norm(dim=-1) for node in (old, new))
+        in_gap = from_new < _BRIDGE_REACH * from_old
+        return torch.where(in_gap, new, nearest(latents, self.x[:count]))
+
+    def _aim(self, where: _Whereabouts, node: Tensor) -> Tensor:
+        return (self.watch or self).aim[where.row, node]
+
     def _is_near(self, where: _Whereabouts, nodes: Tensor) -> Tensor:
         """[..., n]: whether each of [..., n] nodes is too near to aim at."""
         if self.config.mode == "threshold":
@@ -150,7 +191,7 @@ class Planner(Observer):
 
     def _hold_subgoal(self, where: _Whereabouts, last: Values) -> Values:
         """Algorithm 1. The plan Π is the chain of next hops from the node that is held."""
-        node, at_goal = self.aim[where.target, where.here], where.here == where.target
+        node, at_goal = self._aim(where, where.here), where.here == where.target
         count = torch.zeros_like(node)  # of the subgoals that were reached
         if last:
             held = last["node"]
@@ -160,7 +201,7 @@ class Planner(Observer):
             count = (last["count"] + reached).masked_fill(replan, 0)
             if self.config.max_subgoals:
                 passed |= count >= self.config.max_subgoals
-            held = torch.where(reached, self.aim[where.target, held], held)
+            held = torch.where(reached, self._aim(where, held), held)
             node, at_goal = torch.where(replan, node, held), torch.where(replan, at_goal, passed)
         return {"node": node, "at_goal": at_goal, "count": count}
 
@@ -202,9 +243,13 @@ class Planner(Observer):
         return policy_route(graph, bridge, latent, target, lambda now: policy(now, *goal))
 
 
-def _roadmap(run: Run, encoder: Encoder) -> Data:
-    def encode(points: Tensor) -> Tensor:
-        return encoder(F.pad(points, (run.robot.observation_size, 0)), torch.tensor(True))
+def _aims(config: PlannerConfig, next_hop: Tensor, positions: Tensor) -> Tensor:
+    """The subgoal at each entry of a next-hop table."""
+    if config.mode == "threshold":
+        return next_hop
+    return look_ahead(next_hop, positions, config.lookahead)
 
+
+def _roadmap(run: Run, encoder: Encoder) -> Data:
     env = run.config.env
-    return roadmap(Maze.of(env.maze), env.wall_thickness, encode, run.config.graph)
+    return roadmap(Maze.of(env.maze), env.wall_thickness, encoder.encode_goals, run.config.graph)

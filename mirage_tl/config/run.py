@@ -1,0 +1,128 @@
+"""A whole run's settings, and the rules that join its sections."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from mirage_tl.config.data import MAX_STATES, CollectConfig, DamageConfig, EnvConfig, ViewConfig
+from mirage_tl.config.learners import ExplorerConfig, PolicyConfig
+from mirage_tl.config.models import EncoderConfig, ForwardConfig, InverseConfig, StridesConfig
+from mirage_tl.config.planning import (
+    BridgingConfig,
+    FeedbackConfig,
+    GraphConfig,
+    ImaginationConfig,
+    PlannerConfig,
+)
+from mirage_tl.envs.maze import Maze
+from mirage_tl.settings import Count, Section, Seed, validated
+
+MAX_EPISODES = 2**14  # they are played at once, and their routes are kept
+
+
+class EvaluationConfig(Section):
+    episodes: Annotated[Count, Field(le=MAX_EPISODES)] = 256
+    """Episodes to score."""
+
+
+class RunConfig(Section):
+    seed: Seed = 0
+    """Seeds every stage."""
+    data: str | None = None
+    """A trajectories file or run folder to learn from. By default the run explores."""
+    env: EnvConfig = EnvConfig()
+    view: ViewConfig = ViewConfig()
+    explorer: ExplorerConfig = ExplorerConfig()
+    collect: CollectConfig = CollectConfig()
+    damage: DamageConfig = DamageConfig()
+    encoder: EncoderConfig = EncoderConfig()
+    graph: GraphConfig = GraphConfig()
+    forward: ForwardConfig = ForwardConfig()
+    inverse: InverseConfig = InverseConfig()
+    strides: StridesConfig = StridesConfig()
+    imagination: ImaginationConfig = ImaginationConfig()
+    bridging: BridgingConfig = BridgingConfig()
+    planner: PlannerConfig = PlannerConfig()
+    policy: PolicyConfig = PolicyConfig()
+    feedback: FeedbackConfig = FeedbackConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+    trainer: dict[str, Any] = {}
+    """Flags for Lightning's `Trainer`, in every stage."""
+
+    def uses(self, world_model: str) -> bool:
+        """Whether the forward or inverse model has anything to imagine."""
+        asked = getattr(self.imagination, world_model) or self.planner.bridge == world_model
+        return asked and self.planner.source in ("graph", world_model)
+
+    @property
+    def builds_bridges(self) -> bool:
+        """Whether gaps are crossed by chains of new nodes, which needs the stride models."""
+        return self.imagination.inverse and self.uses("inverse") and self.bridging.method != "paper"
+
+    def with_stage(self, stage: str, section: Section) -> "RunConfig":
+        """This config with another section for a stage, provided that it fits the rest."""
+        values = self.model_dump() | {stage: section.model_dump()}
+        if isinstance(section, ExplorerConfig) and self.policy.starts_from(section):
+            values["policy"]["hidden"] = section.hidden
+        return validated(RunConfig, values)
+
+    @model_validator(mode="after")
+    def _axes_fit_together(self) -> Self:
+        policy, source = self.policy, self.planner.source
+        if source == "none" and policy.subgoal != "none":
+            raise ValueError(
+                f"policy.subgoal is {policy.subgoal}, but planner.source=none gives no subgoal"
+            )
+        if source != "none" and policy.subgoal == "none":
+            raise ValueError(
+                f"planner.source is {source}, but with policy.subgoal=none the actor would never "
+                "see the plan: set planner.source=none"
+            )
+        if policy.readout and not self.encoder.position_weight:
+            raise ValueError(
+                "policy.readout decodes subgoals, which the decoder learns only with "
+                "encoder.position_weight above 0"
+            )
+        blind = self.planner.uses_graph and policy.goal != "raw" and not policy.sees_latents
+        if self.view.size and not blind:
+            raise ValueError(
+                "view.size hides the goal's position, so it needs a learned graph, and an actor "
+                "with a raw state, a raw subgoal and no goal"
+            )
+        if self.imagination.cut_into > self.graph.nodes:
+            raise ValueError("imagination.cut_into is more than graph.nodes")
+        if self.damage.kind == "bands":
+            corridors = len(Maze.of(self.env.maze).corridors()[0])
+            if self.damage.bands > corridors:
+                raise ValueError(
+                    f"damage.bands is {self.damage.bands}, but this maze has {corridors} cells of "
+                    "straight corridor to cut"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _stages_fit_together(self) -> Self:
+        if self.data is not None:
+            if self.policy.imitation:
+                raise ValueError("policy.imitation needs an explorer, and a run on `data` has none")
+            return self
+        if self.policy.starts_from(self.explorer) and self.policy.hidden != self.explorer.hidden:
+            raise ValueError(
+                f"policy.hidden {self.policy.hidden} differs from explorer.hidden "
+                f"{self.explorer.hidden}: make them equal, or set policy.warm_start=false"
+            )
+        if self.graph.nodes > (states := self.collect.num_envs * self.collect.steps):
+            raise ValueError(
+                f"graph.nodes ({self.graph.nodes}) is more than the {states} states collected"
+            )
+        if states > MAX_STATES:
+            raise ValueError(f"collect.num_envs x collect.steps must be at most {MAX_STATES}")
+        if self.collect.num_envs < 2:
+            raise ValueError("collect.num_envs must be at least 2, to hold an episode out")
+        steps = min(self.collect.steps, self.env.episode_steps)
+        if self.forward.horizon > steps:
+            raise ValueError(
+                f"forward.horizon ({self.forward.horizon}) is longer than an episode of the data "
+                f"({steps} steps)"
+            )
+        return self

@@ -1,0 +1,4 @@
+title: The whole recipe on cut data
+table: graph
+runs:
+  umaze-cut: {config: umaze-cut}

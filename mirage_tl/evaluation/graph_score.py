@@ -1,0 +1,66 @@
+"""How true a graph is to the maze's real layout."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from mirage_tl.config import EnvConfig
+from mirage_tl.envs.maze import CELL_SIZE, JITTER, Maze
+from mirage_tl.graph.build import crossings, edge_lengths, keep_edges
+from mirage_tl.graph.kmeans import nearest
+from mirage_tl.graph.paths import shortest_paths
+
+_POINTS_PER_SIDE = 3  # of the square in each cell that starts and goals are drawn from
+_SHORT = 3 * CELL_SIZE  # the way round even a single wall cell is longer
+
+
+def crosses_wall(segments: Tensor, env: EnvConfig) -> Tensor:
+    """[n]: whether [n, 2, 2] segments pass through a wall, by clipping them to each box."""
+    boxes = Maze.of(env.maze).boxes(env.wall_thickness)
+    centres, halves = (segments.new_tensor(part) for part in boxes)
+    hits = []
+    for start, end in (block[:, None].unbind(2) for block in segments.split(1024)):
+        # The shares of the segment at which it meets each side. Parallel to it, they are infinite.
+        low, high = ((centres + side - start) / (end - start) for side in (-halves, halves))
+        enters, leaves = low.minimum(high).amax(-1), low.maximum(high).amin(-1)
+        hits.append((enters.clamp(min=0) < leaves.clamp(max=1)).any(-1))
+    return torch.cat(hits)
+
+
+def score_graph(
+    graph: Data, observed: Data, env: EnvConfig, locate: Callable[[Tensor], Tensor]
+) -> dict[str, float | None]:
+    """`locate` gives the planner's nodes for [n, 2] positions. A share of nothing is None.
+
+    An imagined edge is false if any edge of its bridge crosses a wall, and false edges count
+    towards neither `recall` nor `connected`.
+    """
+    label = crossings(graph)
+    through = graph.imagined & crosses_wall(graph.pos[graph.edge_index.T], env)
+    false = graph.imagined & torch.isin(label, label[through])
+    true = keep_edges(graph, ~false)
+
+    cells, passages = (torch.from_numpy(part) for part in Maze.of(env.maze).passages())
+    side = torch.linspace(-JITTER, JITTER, _POINTS_PER_SIDE)
+    points = (cells.float()[:, None] + torch.cartesian_prod(side, side)).flatten(0, 1)
+    lost = _lengths(observed, nearest(cells.float(), observed.pos))[*passages] > _SHORT
+    found = _lengths(true, nearest(cells.float(), true.pos))[*passages] <= _SHORT
+    return {
+        "imagined_edges": int(graph.imagined.sum()),
+        "precision": _share(~false[graph.imagined]),
+        "recall": _share(found[lost]),
+        "connected": _share(_lengths(true, locate(points)).isfinite()),
+    }
+
+
+def _lengths(graph: Data, nodes: Tensor) -> Tensor:
+    """[from, to]: metres along the graph between these nodes."""
+    goals, which = nodes.unique(return_inverse=True)
+    weights = edge_lengths(graph, graph.edge_index)
+    return shortest_paths(graph.edge_index, weights, graph.num_nodes, goals)[0].T[nodes][:, which]
+
+
+def _share(flags: Tensor) -> float | None:
+    return int(flags.sum()) / flags.numel() if flags.numel() else None

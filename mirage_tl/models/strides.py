@@ -1,0 +1,236 @@
+"""The world models that bridge gaps. They work in strides of about 0.6 m, in goal space.
+
+The paper's models take one step in latent space, where posture drowns out displacement, and a gap
+is a hundred steps wide. These ask only what bridging needs to know: which way a route would bend,
+and whether motion goes on from a place. At a wall it stops or turns. At a gap in the data it goes
+straight on, for as long as it was recorded.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from mirage_tl.config import StridesConfig
+from mirage_tl.data.trajectories import load_trajectories, split, steps_done, steps_left
+from mirage_tl.errors import InputError
+from mirage_tl.graph.build import graph_from_tensors
+from mirage_tl.graph.paths import shortest_paths
+from mirage_tl.models.base import Sampler, StageModule
+from mirage_tl.models.networks import EnsembleMLP, mlp
+from mirage_tl.runs import Run
+
+_FEATURES = 8  # of a place
+_FEATURE_SCALE = 3.0  # a place is seldom in a batch, so its features must move faster than weights
+_MAX_SIDE = 256  # of the lattice of places
+_MAX_STEPS = 64  # in a stride
+_SLOW = 0.25  # strides: slower motion has no heading to speak of
+_BLOCK = 64  # rows that a member learns from, or not, together
+_MIN_PERSISTENCE = 0.2
+_UNFOLLOWED = 0.3  # the share of samples whose first stride is turned at random
+_BENDS = 2  # sine waves that make up a route's sideways course
+_NEARBY = 2.0  # strides
+_LONG = 4.0  # strides: a longer route swerves no further
+_ROUTES = 8192
+_MAX_HOPS = 16
+_STRAIGHT = 0.3  # a route that swerves by more of its span goes round a corner
+
+
+def sideways(direction: Tensor) -> Tensor:
+    """[..., 2] vectors, turned a quarter anticlockwise."""
+    return torch.stack([-direction[..., 1], direction[..., 0]], dim=-1)
+
+
+def stride_steps(position: Tensor, episode: Tensor, length: float) -> int:
+    """The fewest steps in which the data moves `length`, as a root mean square."""
+    left = steps_left(episode)
+    rows = torch.arange(0, len(left), 1 + len(left) // 2**16, device=left.device)
+    for steps in range(1, _MAX_STEPS):
+        rows = rows[left[rows] >= steps]
+        if not (position[rows + steps] - position[rows]).square().sum(-1).mean() < length**2:
+            break  # also where no episode is this long, and the mean is NaN
+    return steps
+
+
+class StrideModels(StageModule):
+    """The inverse model, which proposes a course between two nodes, and the forward ensemble,
+    which predicts the stride that follows another at a place. Strides are in units of `length`."""
+
+    stage = "strides"
+    config_type = StridesConfig
+    config: StridesConfig
+
+    corner: Tensor
+    extent: Tensor
+    visited: Tensor
+    persistence: Tensor
+
+    def __init__(self, config: StridesConfig, sizes: dict[str, int]) -> None:
+        super().__init__(config, sizes)
+        config = self.config
+        self.ensemble = EnsembleMLP(config.members, _FEATURES + 2, config.hidden, 2)
+        self.inverse = mlp(4, config.hidden, _BENDS)
+        self.register_buffer("persistence", torch.ones(()))
+
+    def attach(self, run: Run) -> None:
+        """Lays a lattice over the data, with learned features at each point for each member."""
+        if hasattr(self, "places"):
+            return
+        position, length = run.load("trajectories").tensors["achieved_goal"], self.config.length
+        self.register_buffer("corner", position.amin(0) - length)
+        self.register_buffer("extent", position.amax(0) + length - self.corner)
+        width, height = (self.extent / length).ceil().clamp(max=_MAX_SIDE).long().tolist()
+        features = torch.randn(self.config.members, _FEATURES, height + 1, width + 1)
+        self.places = nn.Parameter(0.1 * features)
+        self.register_buffer("visited", torch.zeros(2 * width, 2 * height, dtype=torch.bool))
+        self.visited[self._cell(position)] = True
+
+    def prepare(self, run: Run) -> None:
+        batch = self._stride_sampler(run, validation=False, count=2**16)()
+        before, after = batch["before"], batch["after"]
+        slope = (before * after).sum() / before.square().sum().clamp(min=1e-9)
+        self.persistence.copy_(slope.clamp(min=_MIN_PERSISTENCE))
+
+    def _cell(self, position: Tensor) -> tuple[Tensor, ...]:
+        sides = position.new_tensor(self.visited.shape)
+        cell = ((position - self.corner) / self.extent * sides).clamp(min=0).minimum(sides - 1)
+        return cell.long().unbind(-1)
+
+    def forward(self, position: Tensor, stride: Tensor) -> Tensor:
+        """[members, n, 2]: the next stride of a robot that came to [n, 2] places by these."""
+        members = self.config.members
+        point = (2 * (position - self.corner) / self.extent - 1).expand(members, 1, -1, -1)
+        features = F.grid_sample(self.places, point, padding_mode="border", align_corners=True)
+        inputs = [_FEATURE_SCALE * features[:, :, 0].mT, stride.expand(members, -1, -1)]
+        return self.ensemble(torch.cat(inputs, dim=-1))
+
+    @torch.no_grad()
+    def doubt(self, courses: Tensor) -> Tensor:
+        """[n]: the worst miss plus disagreement along [n, points, 2] courses, walked either way.
+
+        Each member takes a stride from the start, and from wherever the course leaves the ground
+        that the data covers. The miss is the share of the usual progress that is not made, so 1
+        for no progress and more for a rebound. Disagreement is half the members' deviation.
+        """
+        courses = torch.cat([courses, courses.flip(1)])
+        heading = F.normalize(torch.gradient(courses, dim=1)[0], dim=-1)
+        ahead = courses + self.config.length * heading
+        checked = self.visited[self._cell(courses)] & ~self.visited[self._cell(ahead)]
+        checked[:, 0] = True
+        progress = (self(courses[checked], heading[checked]) * heading[checked]).sum(-1)
+        miss = (1 - progress / self.persistence).relu()
+        doubt = torch.zeros_like(courses[..., 0]).masked_scatter(
+            checked, miss.mean(0) + miss.std(0) / 2
+        )
+        return doubt.amax(1).view(2, -1).amax(0)
+
+    def surroundings(self, nodes: Tensor) -> Tensor:
+        """[nodes, 2]: strides from each node to the middle of those near it, so away from walls."""
+        near = (torch.cdist(nodes, nodes) <= _NEARBY * self.config.length).float()
+        return (near @ nodes / near.sum(1, keepdim=True) - nodes) / self.config.length
+
+    def _swerve(self, ends: Tensor, surroundings: Tensor, shares: Tensor) -> Tensor:
+        """[n, points]: how far left of the straight line a course lies at these shares of it.
+
+        Only the [n, 2, 2] ends' surroundings count, in the line's own frame, so that what is
+        learned between nearby nodes holds across a gap of any width and direction.
+        """
+        heading = F.normalize(ends[:, 1:] - ends[:, :1], dim=-1)
+        along, left = ((surroundings * axis).sum(-1) for axis in (heading, sideways(heading)))
+        seen, mirrored = (self.inverse(torch.cat([along, side], -1)) for side in (left, -left))
+        waves = (math.pi * shares[..., None] * torch.arange(1, _BENDS + 1).to(shares)).sin()
+        span = (ends[:, 1:] - ends[:, :1]).norm(dim=-1) / (_LONG * self.config.length)
+        return span.clamp(max=1) * (waves * (seen - mirrored)[:, None]).sum(-1)
+
+    @torch.no_grad()
+    def propose(self, nodes: Tensor, pairs: Tensor, points: int) -> Tensor:
+        """[n, points, 2]: a course from end to end for [2, n] pairs of [nodes, 2] positions."""
+        ends, shares = nodes[pairs.T], torch.linspace(0, 1, points).to(nodes)
+        span = ends[:, 1:] - ends[:, :1]
+        swerve = self.config.length * self._swerve(ends, self.surroundings(nodes)[pairs.T], shares)
+        left = sideways(F.normalize(span, dim=-1))
+        return ends[:, :1] + shares[:, None] * span + swerve[..., None] * left
+
+    def losses(self, batch: TensorDict) -> dict[str, Tensor]:
+        errors = (self(batch["position"], batch["before"]) - batch["after"]).square().sum(-1)
+        swerve = self._swerve(batch["ends"], batch["surroundings"], batch["share"])
+        terms = {
+            "forward": 2 * (errors * batch["members"].T).mean(),
+            "inverse": (swerve - batch["swerve"]).square().mean(),
+        }
+        return {"loss": terms["forward"] + terms["inverse"], **terms}
+
+    def sampler(self, run: Run, validation: bool) -> Sampler:
+        count = self.config.batch_size
+        strides, routes = self._stride_sampler(run, validation, count), self._routes(run)
+        return lambda: strides().update(routes[torch.randint(len(routes), (count,))])
+
+    def _stride_sampler(self, run: Run, validation: bool, count: int) -> Sampler:
+        """The strides `before` and `after` a `position`, forwards or backwards in time.
+
+        A stride that an episode's end cuts short is scaled up. To leave it out would keep, at the
+        edge of a gap, only the robots that turned back: the gap would look like a wall.
+
+        Some first strides are turned at random, so that a heading that no robot took at a place
+        leads nowhere. Otherwise data that never touches a wall would show momentum through it.
+        """
+        length, whole = (
+            self.config.length,
+            load_trajectories(run).select("achieved_goal", "episode"),
+        )
+        steps = stride_steps(whole["achieved_goal"], whole["episode"], length)
+        data = split(whole, validation).to(self.device)
+        position, episode = data["achieved_goal"], data["episode"]
+        done, left = (each(episode).clamp(max=steps) for each in (steps_done, steps_left))
+        rows = ((done > 0) & (left > 0)).nonzero()[:, 0]
+        if not len(rows):
+            raise InputError("no episode of the data is 2 steps long")
+        reach = torch.stack([-done[rows], left[rows]], dim=1)
+        strides = (position[rows[:, None] + reach] - position[rows, None]) * steps / length
+        strides /= reach[..., None]
+        speed = strides.norm(dim=-1)
+        moving = (speed >= speed.max().clamp(max=_SLOW)).nonzero()  # (row, 1 if backwards)
+        halves = torch.rand(len(position) // _BLOCK + 1, self.config.members).to(position) < 0.5
+
+        def draw() -> TensorDict:
+            row, backwards = moving[torch.randint(len(moving), (count,))].T
+            sign = 1 - 2 * backwards[:, None]
+            before = sign * strides[row, backwards]
+            aside = speed[row, backwards, None] * F.normalize(torch.randn_like(before), dim=-1)
+            batch = {
+                "position": position[rows[row]],
+                "before": torch.where(torch.rand_like(before[:, :1]) < _UNFOLLOWED, aside, before),
+                "after": sign * strides[row, 1 - backwards],
+                "members": halves[rows[row] // _BLOCK],
+            }
+            return TensorDict(batch, [count])
+
+        return draw
+
+    def _routes(self, run: Run) -> TensorDict:
+        """Nearly straight stretches of the graph's shortest paths, each with one node on it."""
+        graph = graph_from_tensors(run.load("graph").tensors).to(self.device)
+        _, next_hop = shortest_paths(graph.edge_index, graph.edge_weight, graph.num_nodes)
+        goal, node = torch.randint(graph.num_nodes, (2, _ROUTES), device=self.device)
+        most, hops = torch.randint_like(node, 2, _MAX_HOPS + 1), [node]
+        for hop in range(_MAX_HOPS):
+            hops.append(torch.where(hop < most, next_hop[goal, hops[-1]], hops[-1]))
+        route = torch.stack(hops, dim=1)
+        offsets = graph.pos[route] - graph.pos[route[:, :1]]
+        span = offsets[:, -1:].norm(dim=-1)
+        heading = F.normalize(offsets[:, -1:], dim=-1)
+        share = (offsets * heading).sum(-1) / span.clamp(min=1e-6)
+        swerve = (offsets * sideways(heading)).sum(-1)
+        between = (route != route[:, :1]) & (route != route[:, -1:])
+        chosen = (torch.rand_like(share) * between).argmax(1, keepdim=True)
+        values = {
+            "ends": graph.pos[route[:, [0, -1]]],
+            "surroundings": self.surroundings(graph.pos)[route[:, [0, -1]]],
+            "share": share.gather(1, chosen),
+            "swerve": swerve.gather(1, chosen) / self.config.length,
+        }
+        kept = between.any(1) & (swerve.abs() <= _STRAIGHT * span).all(1)
+        # With no such route, the shares are those of an end, where nothing is learned.
+        return TensorDict(values, [_ROUTES])[kept if kept.any() else chosen[:, 0] >= 0]
