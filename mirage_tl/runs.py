@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from mirage_tl.artifacts import FORMAT_VERSION, Artifact, write_text
-from mirage_tl.config import RunConfig
+from mirage_tl.config import FeedbackConfig, RunConfig, StridesConfig
 from mirage_tl.envs.robots import ROBOTS
 from mirage_tl.errors import InputError, suggestion
 from mirage_tl.graph.build import graph_from_tensors
@@ -71,7 +71,12 @@ def as_begun(config: RunConfig, folder: Path) -> RunConfig:
         return config
     if "bridging" in read_settings(stored, {}, "run"):
         return config
-    return config.with_stage("bridging", config.bridging.model_copy(update={"method": "paper"}))
+    earlier = {
+        "bridging": config.bridging.model_copy(update={"method": "paper"}),
+        "strides": StridesConfig(),  # a preset may size these stages, which such a run lacks
+        "feedback": FeedbackConfig(when=config.feedback.when),
+    }
+    return config.model_copy(update=earlier)
 
 
 class Run:

@@ -39,7 +39,7 @@ def test_the_smoke_preset_runs_every_stage():
     (folder,) = Path("lightning_logs").iterdir()
     metrics = json.loads((folder / "metrics.json").read_text())
     assert metrics.keys() >= {"goals_mean", "goals_std", "any_goal", "success", "seconds"}
-    assert (metrics["episodes"], metrics["env_steps"]) == (16, 2 * 32768 + 64 * 100)
+    assert (metrics["episodes"], metrics["env_steps"]) == (16, 2 * 32768 + 64 * 100 + 16 * 2 * 50)
     assert list(metrics["stage_seconds"]) == [*STAGES, "evaluation"]
     assert (folder / "routes.png").read_bytes().startswith(b"\x89PNG")
     for stage in ("encoder", "forward", "inverse"):

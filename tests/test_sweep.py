@@ -10,6 +10,7 @@ from mirage_tl.cli import main
 from mirage_tl.evaluation.tables import Outcome, Results, Row, interval, write_tables
 from mirage_tl.presets import load_config
 from mirage_tl.runs import STAGES, Run
+from mirage_tl.sweep import Study
 
 STUDY = """title: Two planners
 seeds: [0]
@@ -60,7 +61,7 @@ def test_a_sweep_shares_stages_resumes_and_matches_lone_runs(
         return json.loads(Path("docs/results/two.json").read_text())["rows"]
 
     assert main(command) == 0
-    assert trained == ["explorer", "encoder", "forward", "inverse", "policy", "policy"]
+    assert trained == ["explorer", "encoder", "forward", "inverse", "strides", "policy", "policy"]
     (near,) = Path("lightning_logs").glob("smoke-seed0-*")
     for stage in STAGES:
         assert Run.open(near).load(stage).fingerprint == Run.open(tiny_run).load(stage).fingerprint
@@ -115,3 +116,27 @@ def test_bad_input_is_named_before_anything_runs(arguments, message, capsys):
     assert main(["sweep", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert sorted(path.name for path in Path().iterdir()) == ["mine.json", "typo.yaml"]
+
+
+def test_conditions_repeat_every_run_and_their_overrides_come_between():
+    runs = {"a": {"config": "smoke"}, "b": {"config": "smoke", "overrides": ["own"]}}
+    study = Study(title="", overrides=["all"], conditions={"X": ["x"], "Y": []}, runs=runs)
+    assert {label: entry.overrides for label, entry in study.entries().items()} == {
+        "X: a": ["all", "x"],
+        "X: b": ["all", "x", "own"],
+        "Y: a": ["all"],
+        "Y: b": ["all", "own"],
+    }
+
+
+def test_a_graph_table_gives_each_seed_where_they_differ():
+    scores = ("goals_mean", "any_goal", "fallen", "env_steps")
+
+    def outcome(edges, precision):
+        graph = {"imagined_edges": edges, "precision": precision, "recall": None, "connected": 1.0}
+        return Outcome(metrics=dict.fromkeys(scores, 2.0) | {"graph": graph}, curve=[])
+
+    seeds = {0: outcome(4, 0.5), 1: outcome(0, None), 2: outcome(8, 1.0)}
+    results = Results(title="T", rows={"r": Row(config="", published=None, seeds=seeds)})
+    write_tables(results, Path("t.json"), "graph")
+    assert "| 4 (4, 0, 8) | 75.0% (50, -, 100) |  | 100.0% |" in Path("t.md").read_text()

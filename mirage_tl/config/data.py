@@ -60,7 +60,7 @@ class DamageConfig(Section):
     """What is taken out of the data: bands across corridors, one direction, or random stretches."""
     bands: Count = 3
     """How many corridors are cut. The seed chooses them."""
-    width: Positive = 2.0
-    """Of each band, in metres. A wall is 4 m thick."""
+    width: Annotated[Positive, Field(ge=0.5)] = 2.0
+    """Of each band, in metres: too wide for one step to jump. A wall is 4 m thick."""
     share: Annotated[Fraction, Field(lt=1)] = 0.9
     """Of the data that random damage removes."""

@@ -131,7 +131,7 @@ def edge_lengths(graph: Data, edge_index: Tensor) -> Tensor:
 
 def bridge_numbers(graph: Data) -> Tensor:
     """[nodes]: `bridge`, which a graph that was never bridged lacks."""
-    return graph.bridge if "bridge" in graph else graph.edge_index.new_zeros(graph.num_nodes)
+    return graph.bridge if "bridge" in graph else graph.pos.new_zeros(len(graph.pos)).long()
 
 
 def crossings(graph: Data) -> Tensor:

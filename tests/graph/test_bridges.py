@@ -1,0 +1,130 @@
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch_geometric.data import Data
+
+from mirage_tl.config import BridgingConfig, GraphConfig
+from mirage_tl.errors import InputError
+from mirage_tl.graph.baselines import ranked_pairs
+from mirage_tl.graph.bridges import Bridger, count_bridges
+from mirage_tl.graph.build import with_imagined
+from mirage_tl.graph.feedback import revised
+
+needs_cluster = pytest.mark.skipif(not find_spec("torch_cluster"), reason="needs the cluster extra")
+
+
+class Models:
+    """Straight proposals. One that passes between the two rows is doubted as a wall."""
+
+    def __init__(self, floor=0.25, wall=2.0):
+        self.floor, self.wall = floor, wall
+
+    def propose(self, nodes, pairs, points):
+        start, end = nodes[pairs][:, :, None]
+        return start.lerp(end, torch.linspace(0, 1, points)[:, None])
+
+    def doubt(self, courses):
+        return torch.where(courses[:, 0, 1] == courses[:, -1, 1], self.floor, self.wall)
+
+
+def graph_of(points, pairs, directed=False):
+    pos, edges = torch.tensor(points).float(), torch.tensor(pairs).T
+    edges = edges if directed else torch.cat([edges, edges.flip(0)], dim=1)
+    weight = (pos[edges[0]] - pos[edges[1]]).norm(dim=-1)
+    graph = Data(x=pos, pos=pos, edge_index=edges, edge_weight=weight, imagined=weight < 0)
+    return graph.update({"exposure": torch.zeros(len(pos))})
+
+
+def hairpin():
+    """Two rows 3 m apart, joined at the right. The lower has a gap from x = 1 to 5."""
+    points = [[0, 0], [1, 0], [5, 0], [12, 0], [12, 3], [5, 3], [1, 3]]
+    return graph_of(points, [[0, 1], [2, 3], [3, 4], [4, 5], [5, 6]])
+
+
+def bridger(models=None, directed=False, **settings):
+    config, costs = BridgingConfig(**settings), GraphConfig(directed=directed)
+    return Bridger(models or Models(), lambda points: {"x": -points}, 0.5, config, costs)
+
+
+def test_a_gap_gets_new_nodes_and_a_wall_does_not():
+    graph = bridger()(hairpin())
+    assert graph.pos[7:].tolist() == [[x / 2, 0] for x in range(3, 10)]
+    assert torch.equal(graph.x[7:], -graph.pos[7:])
+    assert graph.bridge.tolist() == [0] * 7 + [1] * 7
+    start, end = graph.pos[graph.edge_index[:, graph.imagined]]
+    torch.testing.assert_close(graph.edge_weight[graph.imagined], 1.25 * (end - start).norm(dim=-1))
+    assert len(graph.edge_index.unique(dim=1).T) == graph.num_edges
+    assert [[1, 0], [1, 3]] in graph.refused.tolist()
+    assert (graph.refused[:, 0, 1] != graph.refused[:, 1, 1]).all()
+
+
+@pytest.mark.parametrize(
+    ("models", "bridges"),
+    [(Models(0.8), 1), (Models(1.0), 0), (Models(0.25, 0.8), 1), (Models(0.25, 0.25), 3)],
+    ids=["a last resort", "too doubtful", "a doubtful shortcut", "sure shortcuts"],
+)
+def test_doubt_is_borne_only_where_there_is_no_route(models, bridges):
+    graph = hairpin()
+    if models.floor < models.wall < 1:
+        graph = bridger()(graph)  # so that the wall would only be a shortcut
+    assert count_bridges(bridger(models)(graph)) == bridges
+
+
+def test_a_whole_graph_is_left_as_it_is():
+    graph = graph_of([[0, 0], [1, 0], [2, 0]], [[0, 1], [1, 2]])
+    bridged = bridger()(graph)
+    assert torch.equal(bridged.edge_index, graph.edge_index)
+    assert "bridge" not in bridged
+
+
+def test_a_one_way_route_gets_a_way_back():
+    graph = bridger(directed=True)(graph_of([[0, 0], [0.5, 0], [1, 0]], [[0, 1], [1, 2]], True))
+    assert sorted(graph.edge_index.T[graph.imagined].tolist()) == [[1, 0], [2, 1]]
+
+
+def test_the_ensemble_also_checks_other_imagined_edges():
+    graph = with_imagined(hairpin(), torch.tensor([[1, 1], [2, 6]]), torch.ones(2))
+    checked = bridger().without_doubtful(graph)
+    assert checked.edge_index.T[checked.imagined].tolist() == [[1, 2]]
+    assert checked.refused.tolist() == [[[1, 0], [1, 3]]]
+
+
+@pytest.mark.parametrize("method", ["random", "nearest"])
+def test_a_baseline_lays_as_many_bridges_as_the_models_would(method):
+    assert count_bridges(bridger(method=method)(hairpin())) == 1
+    assert count_bridges(bridger(method=method, budget=2)(hairpin())) == 2
+    assert count_bridges(bridger(method=method, budget=0)(hairpin())) == 0
+
+
+def test_the_nearest_pair_is_through_the_wall_and_is_not_tried_again_once_it_fails():
+    graph = bridger(method="nearest")(hairpin())
+    assert graph.pos[7:, 0].tolist() == [1] * 5
+    failing = 10 * (graph.edge_index == 9).any(0)
+    graph = revised(graph, failing + ~graph.imagined, (~graph.imagined).long(), GraphConfig())
+    assert graph.failed.tolist() == [[[1, 0], [1, 3]]]
+    assert torch.equal(graph.pos, hairpin().pos)
+    assert torch.equal(graph.edge_index, hairpin().edge_index)
+    again = bridger(method="nearest")(graph, budget=1)
+    assert again.pos[7:, 0].tolist() == [5] * 5
+    assert len(again.attempts) == len(again.prior_weight) == again.num_edges
+
+
+@needs_cluster
+@pytest.mark.parametrize("method", ["knn", "radius"])
+def test_proximity_pairs_agree_with_all_the_distances(method):
+    graph, wanted = Data(x=torch.rand(90, 3)), torch.rand(90, 90) < 0.8
+    distance = (graph.x[:, None] - graph.x).norm(dim=-1).fill_diagonal_(torch.inf)
+    limit = distance.kthvalue(5).values[:, None] if method == "knn" else 0.8
+    pairs = ranked_pairs(graph, wanted, BridgingConfig(method=method, neighbours=5, radius=0.8))
+    assert sorted(pairs.T.tolist()) == ((distance <= limit) & wanted).nonzero().tolist()
+    assert (distance[*pairs].diff() > -1e-5).all()
+    assert method == "knn" or pairs[0].bincount().max() > 32  # torch-cluster's own limit
+
+
+@pytest.mark.parametrize("method", ["knn", "radius"])
+def test_without_torch_cluster_it_says_how_to_install_it(method, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_cluster", None)
+    with pytest.raises(InputError, match="pip install --no-build-isolation torch-cluster"):
+        bridger(method=method)(hairpin())
