@@ -21,7 +21,6 @@ from mirage_tl.artifacts import Artifact, digest, fingerprint, replacing, write_
 from mirage_tl.config import EnvConfig, RunConfig
 from mirage_tl.data.damage import damaged
 from mirage_tl.data.exploration import explore
-from mirage_tl.envs.maze import Maze
 from mirage_tl.errors import BusyError, InputError
 from mirage_tl.evaluation.graph_score import score_graph
 from mirage_tl.evaluation.plots import draw_run
@@ -134,7 +133,7 @@ def _given_data(run: Run) -> dict[str, Tensor] | None:
             f"{config.data} was recorded among walls {theirs.wall_thickness} m thick, but this "
             f"run's are {ours.wall_thickness} m thick"
         )
-    if (Maze.of(theirs.maze), theirs.robot) != (Maze.of(ours.maze), ours.robot):
+    if (theirs.layout, theirs.robot) != (ours.layout, ours.robot):
         raise InputError(
             f"{config.data} was recorded with the {theirs.robot} in the maze {theirs.maze}, but "
             f"this run has the {ours.robot} in {ours.maze}"

@@ -14,7 +14,7 @@ from torch_geometric.data import Data
 
 from mirage_tl.artifacts import FORMAT_VERSION, Artifact, write_text
 from mirage_tl.config import FeedbackConfig, RunConfig, StridesConfig
-from mirage_tl.envs.robots import ROBOTS
+from mirage_tl.envs.robots import robot_of
 from mirage_tl.errors import InputError, suggestion
 from mirage_tl.graph.build import graph_from_tensors
 from mirage_tl.models.view import View
@@ -83,7 +83,7 @@ class Run:
     def __init__(self, folder: Path, config: RunConfig) -> None:
         self.folder = folder
         self.config = config
-        self.robot = ROBOTS[config.env.robot]
+        self.robot = robot_of(config.env)
         self.files = {stage: folder / f"{stage}.pt" for stage in STAGES}
         self._loaded: dict[str, Artifact] = {}
 

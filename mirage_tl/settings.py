@@ -26,6 +26,10 @@ Widths = Annotated[list[Count], Field(min_length=1)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
+    def derive(self, **values: Any) -> None:
+        """Changes the defaults of these settings. One that the user gave is left as it is."""
+        vars(self).update({k: v for k, v in values.items() if k not in self.model_fields_set})
+
 
 SectionT = TypeVar("SectionT", bound=Section)
 

@@ -57,7 +57,7 @@ def test_files_as_editors_save_them(text, encoding):
         ("policy.hidden=[64]", "differs from explorer.hidden"),
         ("collect.steps=1", "states collected"),
         ("forward.horizon=500", "longer than an episode"),
-        ("env.maze=large", "unknown maze 'large'"),
+        ("env.maze=larg", "did you mean large"),
         ("policy.num_envs=1e9", "131072"),
         ("collect.steps=1e6", "at most 20000000"),
         ("seed=-1", "seed=-1"),

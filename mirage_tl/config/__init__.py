@@ -3,6 +3,7 @@
 from mirage_tl.config.data import (
     MAX_STATES,
     MAX_WORLDS,
+    BodyConfig,
     CollectConfig,
     DamageConfig,
     EnvConfig,
@@ -30,6 +31,7 @@ __all__ = [
     "MAX_NODES",
     "MAX_STATES",
     "MAX_WORLDS",
+    "BodyConfig",
     "BridgingConfig",
     "CollectConfig",
     "DamageConfig",

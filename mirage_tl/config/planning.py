@@ -18,7 +18,7 @@ MAX_NODES = 4096  # the planner holds nodes x nodes tables
 
 class GraphConfig(Section):
     nodes: Annotated[Count, Field(ge=2, le=MAX_NODES)] = 400
-    """K of k-means."""
+    """K of k-means. By default at least 25 for each floor cell, or for as much covered by data."""
     latents: Literal["masked", "full", "none"] = "masked"
     """Cluster the latents of positions alone, or of whole states, or plain goal space."""
     iterations: Count = 25

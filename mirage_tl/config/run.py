@@ -8,16 +8,30 @@ from mirage_tl.config.data import MAX_STATES, CollectConfig, DamageConfig, EnvCo
 from mirage_tl.config.learners import ExplorerConfig, PolicyConfig
 from mirage_tl.config.models import EncoderConfig, ForwardConfig, InverseConfig, StridesConfig
 from mirage_tl.config.planning import (
+    MAX_NODES,
     BridgingConfig,
     FeedbackConfig,
     GraphConfig,
     ImaginationConfig,
     PlannerConfig,
 )
-from mirage_tl.envs.maze import Maze
 from mirage_tl.settings import Count, Section, Seed, validated
 
 MAX_EPISODES = 2**14  # they are played at once, and their routes are kept
+
+
+_NODES_PER_CELL, _WORLDS_PER_CELL = 25, 20
+_LENGTHS = {
+    "encoder": ("wavelength",),
+    "graph": ("clearance",),
+    "strides": ("length",),
+    "bridging": ("max_length",),
+    "planner": ("lookahead",),
+}
+
+
+def _default(section: Section, key: str) -> Any:
+    return type(section).model_fields[key].default
 
 
 class EvaluationConfig(Section):
@@ -66,6 +80,23 @@ class RunConfig(Section):
             values["policy"]["hidden"] = section.hidden
         return validated(RunConfig, values)
 
+    def fit_to(self, env: EnvConfig, cells: float) -> None:
+        """Derives the lengths from a cell's size, and the budgets from the area in cells."""
+        for name, keys in _LENGTHS.items():
+            section = getattr(self, name)
+            section.derive(**{key: _default(section, key) * env.scale for key in keys})
+        for learner in (self.explorer, self.policy):
+            learner.derive(progress_reward=_default(learner, "progress_reward") / env.scale)
+        nodes = max(_default(self.graph, "nodes"), round(_NODES_PER_CELL * cells))
+        self.graph.derive(nodes=min(nodes, MAX_NODES))
+        worlds = max(_default(self.collect, "num_envs"), round(_WORLDS_PER_CELL * cells))
+        self.collect.derive(num_envs=worlds)
+
+    @model_validator(mode="after")
+    def _follows_the_maze(self) -> Self:
+        self.fit_to(self.env, 0 if self.env.maze is None else int((~self.env.layout.walls).sum()))
+        return self
+
     @model_validator(mode="after")
     def _axes_fit_together(self) -> Self:
         policy, source = self.policy, self.planner.source
@@ -92,7 +123,7 @@ class RunConfig(Section):
         if self.imagination.cut_into > self.graph.nodes:
             raise ValueError("imagination.cut_into is more than graph.nodes")
         if self.damage.kind == "bands":
-            corridors = len(Maze.of(self.env.maze).corridors()[0])
+            corridors = len(self.env.layout.corridors()[0])
             if self.damage.bands > corridors:
                 raise ValueError(
                     f"damage.bands is {self.damage.bands}, but this maze has {corridors} cells of "

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mirage_tl.config import DamageConfig, EnvConfig
 from mirage_tl.data.trajectories import keep_steps, steps_done, steps_left
-from mirage_tl.envs.maze import CELL_SIZE, Maze
+from mirage_tl.envs.maze import Maze
 from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import shortest_paths
 
@@ -28,7 +28,7 @@ def damaged(
         outside = ((position[:, None] - centres).abs() > halves).any(-1).all(-1)
         return keep_steps(trajectories, outside & outside.roll(-1))
     if config.kind == "one_way":
-        return keep_steps(trajectories, _heads_onward(position, episode, Maze.of(env.maze)))
+        return keep_steps(trajectories, _heads_onward(position, episode, env.layout))
     if config.kind == "random":
         draws = np.random.default_rng(seed).random(len(episode) // _STRETCH + 1)
         kept = torch.from_numpy(draws >= config.share).to(episode.device)
@@ -38,9 +38,9 @@ def damaged(
 
 def bands(config: DamageConfig, env: EnvConfig, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The bands' xy centres and half sizes, [bands, 2] each. Each reaches from wall to wall."""
-    centres, axes = Maze.of(env.maze).corridors()
+    centres, axes = env.layout.corridors()
     chosen = np.random.default_rng(seed).permutation(len(centres))[: config.bands]
-    across = CELL_SIZE - env.wall_thickness / 2
+    across = env.cell_size - env.wall_thickness / 2
     return centres[chosen], np.where(axes[chosen], config.width / 2, across)
 
 

@@ -4,34 +4,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mirage_tl.envs.layouts import FLOOR, LAYOUTS, MAX_SIDE, OGBENCH, WALL
 from mirage_tl.errors import InputError, suggestion
 
-WALL, FLOOR = "#", "."
-CELL_SIZE = 4.0  # metres
-WALL_HEIGHT = 2.0
-JITTER = 1.0  # starts and goals lie within this of a cell's centre, on each axis
-MAX_SIDE = 32  # cells
-
-LAYOUTS = {
-    "umaze": ("#####", "#...#", "###.#", "#...#", "#####"),
-    "medium": (
-        "########",
-        "#..##..#",
-        "#..#...#",
-        "##...###",
-        "#..#...#",
-        "#.#..#.#",
-        "#...#..#",
-        "########",
-    ),
-}
+CELL_SIZE = 4.0  # metres, for the ants. The default lengths in the settings suit this size.
 
 
 @dataclass(frozen=True)
 class Maze:
-    """A grid of walls and floor, centred on the origin with row 0 at the top."""
+    """A grid of walls and floor, centred on the origin with row 0 at the top.
+
+    If it is `anchored`, as in OGBench, the cell (1, 1) is at the origin and row 0 at the bottom.
+    """
 
     rows: tuple[str, ...]
+    cell: float = CELL_SIZE
+    thickness: float = CELL_SIZE  # of the walls
+    anchored: bool = False
 
     def __post_init__(self) -> None:
         if not any(self.rows) or max(len(self.rows), len(self.rows[0])) > MAX_SIDE:
@@ -66,13 +55,20 @@ class Maze:
             )
 
     @classmethod
-    def of(cls, layout: str | tuple[str, ...]) -> "Maze":
-        """The maze with this name or these rows."""
+    def of(
+        cls, layout: str | tuple[str, ...], cell: float = CELL_SIZE, thickness: float | None = None
+    ) -> "Maze":
+        """The maze with this name or these rows. By default its walls fill their cells."""
         if not isinstance(layout, str):
-            return cls(tuple(layout))
+            return cls(tuple(layout), cell, thickness or cell)
         if layout not in LAYOUTS:
-            raise InputError(f"unknown maze {layout!r}: {suggestion(layout, LAYOUTS)}")
-        return cls(LAYOUTS[layout])
+            raise InputError(f"{layout!r} is no maze and no file: {suggestion(layout, LAYOUTS)}")
+        return cls(LAYOUTS[layout], cell, thickness or cell, layout.startswith(OGBENCH))
+
+    @property
+    def jitter(self) -> float:
+        """Starts and goals lie within this of a cell's centre, on each axis."""
+        return self.cell / 4
 
     @property
     def walls(self) -> np.ndarray:
@@ -83,12 +79,16 @@ class Maze:
         """The xy centres, [n, 2], of the cells that a [rows, columns] mask selects."""
         row, column = cells.nonzero()
         height, width = cells.shape
-        return CELL_SIZE * np.stack([column + 0.5 - width / 2, height / 2 - row - 0.5], axis=-1)
+        if self.anchored:
+            return self.cell * (np.stack([column, row], axis=-1) - 1.0)
+        return self.cell * np.stack([column + 0.5 - width / 2, height / 2 - row - 0.5], axis=-1)
 
     def passages(self) -> tuple[np.ndarray, np.ndarray]:
         """The floor cells' centres, [n, 2], and each step to a neighbouring one, [2, steps]."""
         cells = self.centres(~self.walls)
-        return cells, np.stack((np.abs(cells[:, None] - cells).sum(-1) == CELL_SIZE).nonzero())
+        return cells, np.stack(
+            np.isclose(np.abs(cells[:, None] - cells).sum(-1), self.cell).nonzero()
+        )
 
     def corridors(self) -> tuple[np.ndarray, np.ndarray]:
         """The centres of the cells that lead straight on between two walls, and which axis each
@@ -99,21 +99,22 @@ class Maze:
         straight = (np.sort(exits, axis=1) == (0, 2)).all(axis=1)
         return cells[straight], exits[straight] > 0
 
-    def boxes(self, thickness: float = CELL_SIZE) -> tuple[np.ndarray, np.ndarray]:
+    def boxes(self) -> tuple[np.ndarray, np.ndarray]:
         """The walls' xy centres and half sizes, [n, 2] each.
 
         A thin wall is a post in each wall cell, and a panel between each two that are neighbours.
         """
-        walls, half = self.walls, thickness / 2
+        walls, half = self.walls, self.thickness / 2
         parts = [(self.centres(walls), (half, half))]
-        if thickness < CELL_SIZE:
-            reach = CELL_SIZE / 2
+        if self.thickness < self.cell:
+            reach = self.cell / 2
+            down = np.array([0, reach if self.anchored else -reach])
             eastwards, southwards = np.zeros_like(walls), np.zeros_like(walls)
             eastwards[:, :-1] = walls[:, :-1] & walls[:, 1:]
             southwards[:-1] = walls[:-1] & walls[1:]
             parts += [
                 (self.centres(eastwards) + np.array([reach, 0]), (reach - half, half)),
-                (self.centres(southwards) - np.array([0, reach]), (half, reach - half)),
+                (self.centres(southwards) + down, (half, reach - half)),
             ]
         centres = np.concatenate([centres for centres, _ in parts])
         return centres, np.concatenate([np.tile(size, (len(each), 1)) for each, size in parts])

@@ -1,5 +1,7 @@
 """The batched maze environment, with the rules of Gymnasium-Robotics' continuing ant maze."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -10,9 +12,8 @@ from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from mirage_tl.config import MAX_WORLDS, EnvConfig
-from mirage_tl.envs.maze import JITTER, Maze
 from mirage_tl.envs.physics import ContactPhysics, Integrator, Physics, ThreadedPhysics, build_model
-from mirage_tl.envs.robots import ROBOTS
+from mirage_tl.envs.robots import robot_of
 from mirage_tl.errors import InputError
 from mirage_tl.settings import validated
 
@@ -53,9 +54,10 @@ class MazeEnv(EnvBase):
             )
         super().__init__(device=torch.device(device), batch_size=[num_envs])
         self.config = config
-        self.robot = ROBOTS[config.robot]
-        maze = Maze.of(config.maze)
-        model = build_model(self.robot, maze, config.wall_thickness)
+        self.robot = robot_of(config)
+        maze = config.layout
+        self._jitter = maze.jitter
+        model = build_model(self.robot, maze)
         self._integrators = {
             "exact": int(model.opt.integrator),
             "euler": int(mujoco.mjtIntegrator.mjINT_EULER),
@@ -128,6 +130,10 @@ class MazeEnv(EnvBase):
         start_cell = (goal_cell + 1 + self._draw_index(cells - 1, self.batch_size)) % cells
 
         self.physics.reset(mask[:, 0])
+        if noise := self.robot.reset_noise:
+            qpos, qvel = self.physics.qpos, self.physics.qvel
+            qpos += mask * self._draw_uniform(qpos, noise)
+            qvel += mask * torch.empty_like(qvel).normal_(std=noise, generator=self._random)
         position = self.physics.qpos[:, : self.robot.goal_size]
         position.copy_(torch.where(mask, self._draw_point(start_cell), position))
         self.goal = torch.where(mask, self._draw_point(goal_cell), self.goal)
@@ -143,6 +149,8 @@ class MazeEnv(EnvBase):
         return self._observe(diverged=torch.zeros_like(mask), truncated=torch.zeros_like(mask))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if limit := self.robot.speed_limit:
+            self.physics.qvel.clamp_(-limit, limit)
         diverged = self.physics.step(tensordict.get("action").detach())[:, None]
         state = self._read_state()
         diverged = diverged | ~state.isfinite().all(-1, keepdim=True)
@@ -168,7 +176,7 @@ class MazeEnv(EnvBase):
     def _observe(self, diverged: Tensor, truncated: Tensor) -> TensorDictBase:
         goal_size = self.robot.goal_size
         values = {
-            "observation": self._state[:, goal_size:].clone(),
+            "observation": self._state[:, self.robot.observed_from :].clone(),
             "achieved_goal": self._state[:, :goal_size].clone(),
             "desired_goal": self.goal.clone(),
             "diverged": diverged,
@@ -188,7 +196,10 @@ class MazeEnv(EnvBase):
 
     def _draw_point(self, cell: Tensor) -> Tensor:
         centre = self._cells[cell]
-        return centre + torch.empty_like(centre).uniform_(-JITTER, JITTER, generator=self._random)
+        return centre + self._draw_uniform(centre, self._jitter)
+
+    def _draw_uniform(self, like: Tensor, limit: float) -> Tensor:
+        return torch.empty_like(like).uniform_(-limit, limit, generator=self._random)
 
     def _draw_goal_away_from(self, position: Tensor) -> Tensor:
         cells = self._draw_index(len(self._cells), (len(position), _GOAL_DRAWS))
@@ -208,7 +219,7 @@ class MazeEnv(EnvBase):
 
 
 def make_env(
-    maze: str | tuple[str, ...] = "umaze",
+    maze: str | Path | Sequence[Any] = "umaze",
     num_envs: int = 1,
     *,
     device: torch.device | str | None = None,
@@ -216,7 +227,7 @@ def make_env(
     contact_forces: bool = False,
     **options: Any,
 ) -> MazeEnv:
-    """A batch of environments with exact physics, from a maze's name or its rows.
+    """A batch of environments with exact physics, from a maze's name, file or rows.
 
     `options` are the other `env` settings, such as `backend="warp"` or `"mujoco"`. Without a
     `device`, a GPU is used if there is one and the back end can run on it.

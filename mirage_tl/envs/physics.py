@@ -9,11 +9,12 @@ import torch
 from mujoco.batch import Batch
 from torch import Tensor
 
-from mirage_tl.envs.maze import CELL_SIZE, WALL_HEIGHT, Maze
+from mirage_tl.envs.maze import Maze
 from mirage_tl.envs.robots import Robot
 
 Integrator = Literal["exact", "euler"]
 
+_FEW_WALLS = 40
 _DIVERGENCE = [
     int(mujoco.mjtWarning.mjWARN_BADQPOS),
     int(mujoco.mjtWarning.mjWARN_BADQVEL),
@@ -39,15 +40,18 @@ class Physics(Protocol):
         """Goes on from the same states with another `mujoco.mjtIntegrator`."""
 
 
-def build_model(robot: Robot, maze: Maze, wall_thickness: float = CELL_SIZE) -> mujoco.MjModel:
+def build_model(robot: Robot, maze: Maze) -> mujoco.MjModel:
     """The robot among the maze's walls, with the stock environment's physics."""
-    spec = mujoco.MjSpec.from_file(robot.mjcf())
-    for (x, y), half_sides in zip(*maze.boxes(wall_thickness), strict=True):
-        half_size = (*half_sides, WALL_HEIGHT / 2)
-        # With a static body each, far walls are culled in the broad phase, which is faster than
-        # searching among the world body's geoms. The contacts are the same.
-        wall = spec.worldbody.add_body(pos=(x, y, WALL_HEIGHT / 2))
-        wall.add_geom(type=mujoco.mjtGeom.mjGEOM_BOX, size=half_size, contype=1, conaffinity=1)
+    spec = robot.model()
+    for (x, y), half_sides in zip(*maze.boxes(), strict=True):
+        half_size = (*half_sides, robot.wall_height / 2)
+        body, centre = spec.worldbody, (x, y, robot.wall_height / 2)
+        # A few walls are culled fastest as a static body each, in the broad phase. Many are culled
+        # fastest as geoms of the world, in its tree of bounding boxes. The contacts are the same.
+        if maze.walls.sum() <= _FEW_WALLS:
+            body, centre = body.add_body(pos=centre), (0, 0, 0)
+        box = mujoco.mjtGeom.mjGEOM_BOX
+        body.add_geom(type=box, pos=centre, size=half_size, contype=1, conaffinity=1)
     model = spec.compile()
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ISLAND)  # one robot, one island
     return model

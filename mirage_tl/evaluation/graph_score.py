@@ -7,19 +7,17 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from mirage_tl.config import EnvConfig
-from mirage_tl.envs.maze import CELL_SIZE, JITTER, Maze
 from mirage_tl.graph.build import crossings, edge_lengths, keep_edges
 from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import shortest_paths
 
 _POINTS_PER_SIDE = 3  # of the square in each cell that starts and goals are drawn from
-_SHORT = 3 * CELL_SIZE  # the way round even a single wall cell is longer
+_SHORT = 3  # cells: the way round even a single wall cell is longer
 
 
 def crosses_wall(segments: Tensor, env: EnvConfig) -> Tensor:
     """[n]: whether [n, 2, 2] segments pass through a wall, by clipping them to each box."""
-    boxes = Maze.of(env.maze).boxes(env.wall_thickness)
-    centres, halves = (segments.new_tensor(part) for part in boxes)
+    centres, halves = (segments.new_tensor(part) for part in env.layout.boxes())
     hits = []
     for start, end in (block[:, None].unbind(2) for block in segments.split(1024)):
         # The shares of the segment at which it meets each side. Parallel to it, they are infinite.
@@ -42,11 +40,13 @@ def score_graph(
     false = graph.imagined & torch.isin(label, label[through])
     true = keep_edges(graph, ~false)
 
-    cells, passages = (torch.from_numpy(part) for part in Maze.of(env.maze).passages())
-    side = torch.linspace(-JITTER, JITTER, _POINTS_PER_SIDE)
+    cells, passages = (torch.from_numpy(part) for part in env.layout.passages())
+    side = torch.linspace(-env.layout.jitter, env.layout.jitter, _POINTS_PER_SIDE)
     points = (cells.float()[:, None] + torch.cartesian_prod(side, side)).flatten(0, 1)
-    lost = _lengths(observed, nearest(cells.float(), observed.pos))[*passages] > _SHORT
-    found = _lengths(true, nearest(cells.float(), true.pos))[*passages] <= _SHORT
+    lost = (
+        _lengths(observed, nearest(cells.float(), observed.pos))[*passages] > _SHORT * env.cell_size
+    )
+    found = _lengths(true, nearest(cells.float(), true.pos))[*passages] <= _SHORT * env.cell_size
     return {
         "imagined_edges": int(graph.imagined.sum()),
         "precision": _share(~false[graph.imagined]),

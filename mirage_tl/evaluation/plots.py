@@ -12,7 +12,6 @@ from torch_geometric.data import Data
 
 from mirage_tl.artifacts import replacing
 from mirage_tl.config import EnvConfig
-from mirage_tl.envs.maze import CELL_SIZE, Maze
 
 _EPISODES_SHOWN = 3
 _GOALS_SHOWN = 3
@@ -24,7 +23,7 @@ def draw_run(
     figure = Figure(figsize=(10, 6), layout="constrained")
     left, right = figure.subplots(1, 2)
     for axes in (left, right):
-        _draw_maze(axes, Maze.of(env.maze), env.wall_thickness)
+        _draw_maze(axes, env)
     if graph is None:
         left.set_title("No learned graph")
     else:
@@ -35,14 +34,17 @@ def draw_run(
         figure.savefig(file, format="png", dpi=110)
 
 
-def _draw_maze(axes: Axes, maze: Maze, thickness: float) -> None:
-    height, width = (CELL_SIZE * side / 2 for side in maze.walls.shape)
-    centres, halves = maze.boxes(thickness)
+def _draw_maze(axes: Axes, env: EnvConfig) -> None:
+    axes.set_aspect("equal")
+    axes.set_xlabel("metres")
+    if env.maze is None:
+        return
+    centres, halves = env.layout.boxes()
     corners = centres[:, None] + halves[:, None] * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
     axes.add_collection(PolyCollection(list(corners), color="0.78", linewidths=0.5))
-    axes.set_aspect("equal")
-    rim = (CELL_SIZE + thickness) / 2 - 1  # a metre of the outer walls' cells is shown
-    axes.set(xlim=(rim - width, width - rim), ylim=(rim - height, height - rim), xlabel="metres")
+    hidden = env.wall_thickness / 2 - env.scale  # a quarter cell of the outer walls is shown
+    xlim, ylim = zip(centres.min(0) + hidden, centres.max(0) - hidden, strict=True)
+    axes.set(xlim=xlim, ylim=ylim)
 
 
 def _draw_graph(figure: Figure, axes: Axes, graph: Data) -> None:

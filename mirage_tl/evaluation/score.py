@@ -39,6 +39,10 @@ def summarise(episodes: TensorDict) -> dict[str, Any]:
     }
     if "diverged" in episodes:
         metrics["diverged"] = int(episodes["diverged"].sum())
+    if "task" in episodes:
+        tasks = episodes["task"]
+        metrics["success_by_task"] = [float(goals[tasks == task].mean()) for task in tasks.unique()]
+        metrics["steps_mean"] = float(episodes["steps"].double().mean())
     return metrics
 
 

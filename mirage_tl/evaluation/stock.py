@@ -1,5 +1,6 @@
-"""Playing whole episodes in Gymnasium-Robotics' own environment, through `Agent.act`."""
+"""Playing whole episodes in the benchmarks' own environments, through `Agent.act`."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -7,24 +8,28 @@ import gymnasium
 import numpy as np
 import torch
 from tensordict import TensorDict
-from tqdm import tqdm
+from tqdm import tqdm, trange
 
 from mirage_tl.agent import Agent
 from mirage_tl.config import EnvConfig
-from mirage_tl.envs.maze import CELL_SIZE, Maze
-from mirage_tl.envs.robots import ROBOTS
+from mirage_tl.envs.layouts import OGBENCH
+from mirage_tl.envs.robots import robot_of
 from mirage_tl.errors import InputError
 
 _ENVS_AT_ONCE = 32
 
 
 def make_stock_env(config: EnvConfig) -> gymnasium.Env:
-    """The stock environment under the paper's rules."""
-    if config.wall_thickness != CELL_SIZE:
+    """The stock environment under the paper's rules, or OGBench's under its own."""
+    if config.wall_thickness != config.cell_size:
         raise InputError("the stock environment has no thin walls: choose another backend")
+    if config.robot == "ogbench-ant" and config.layout.anchored:
+        return _make_ogbench_env(config)
+    if (name := robot_of(config).stock_env) is None or config.layout.anchored:
+        raise InputError("no stock environment has this robot in this maze: choose another backend")
     env: Any = gymnasium.make(
-        f"gymnasium_robotics:{ROBOTS[config.robot].stock_env}",
-        maze_map=Maze.of(config.maze).walls.astype(int).tolist(),
+        f"gymnasium_robotics:{name}",
+        maze_map=config.layout.walls.astype(int).tolist(),
         continuing_task=True,
         reset_target=True,
         max_episode_steps=config.episode_steps,
@@ -33,9 +38,47 @@ def make_stock_env(config: EnvConfig) -> gymnasium.Env:
     return env
 
 
+def _make_ogbench_env(config: EnvConfig) -> gymnasium.Env:
+    if find_spec("ogbench") is None:
+        raise InputError("this stock environment is OGBench's: pip install ogbench")
+    name = str(config.maze).removeprefix(OGBENCH)
+    env: Any = gymnasium.make(f"ogbench:antmaze-{name}-v0", max_episode_steps=config.episode_steps)
+    Path(env.unwrapped.fullpath).unlink()  # as above
+    return env
+
+
+def _play_ogbench(agent: Agent, episodes: int, seed: int, progress: bool) -> TensorDict:
+    """OGBench's protocol: its tasks in turn, and an episode ends at its one goal."""
+    config, results = agent.run.config.env, []
+    envs: list[Any] = [make_stock_env(config) for _ in range(min(episodes, _ENVS_AT_ONCE))]
+    for first in trange(0, episodes, len(envs), desc="evaluation", disable=not progress):
+        numbers = np.arange(first, min(first + len(envs), episodes))
+        tasks = numbers % envs[0].unwrapped.num_tasks + 1
+        starts = []
+        for env, number, task in zip(envs, numbers.tolist(), tasks, strict=False):
+            np.random.seed((seed + number) % 2**32)  # the jitter comes from the global generator
+            state, info = env.reset(seed=seed + number, options={"task_id": task})
+            starts.append((state, info["goal"]))
+        states, goals = map(np.array, zip(*starts, strict=True))
+        reached, steps = np.zeros_like(numbers), np.zeros_like(numbers)
+        agent.reset()
+        while steps.max() < config.episode_steps and not reached.all():
+            ends = {"achieved_goal": states[:, :2], "desired_goal": goals[:, :2]}
+            actions = agent.act({"observation": states[:, 2:], **ends})
+            for row in np.flatnonzero(reached == 0):
+                states[row], reached[row], *_ = envs[row].step(actions[row])
+                steps[row] += 1
+        fallen = agent.run.robot.has_fallen(torch.from_numpy(states[:, 2:]))[:, 0]
+        batch = {"goals": reached, "fallen": fallen, "task": tasks, "steps": steps}
+        results.append(TensorDict(batch, [len(numbers)]))
+    return torch.cat(results)
+
+
 def play_stock(agent: Agent, episodes: int, seed: int, progress: bool = False) -> TensorDict:
     """Returns `goals` and `fallen` as [episodes]. Episode i is seeded with `seed` + i."""
     config = agent.run.config.env
+    if config.robot == "ogbench-ant":
+        return _play_ogbench(agent, episodes, seed, progress)
     width = min(episodes, _ENVS_AT_ONCE)
     envs = gymnasium.vector.SyncVectorEnv([lambda: make_stock_env(config)] * width)
     starts = range(0, episodes, width)

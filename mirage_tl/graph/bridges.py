@@ -24,7 +24,7 @@ from mirage_tl.graph.build import (
 from mirage_tl.graph.paths import shortest_paths
 
 _SECTORS = 24  # a node proposes to its nearest in each
-_SLACK = 1.0  # metres by which a route may exceed the detour
+_SLACK = 5 / 3  # strides by which a route may exceed the detour
 _BODY = 1.7  # strides: proposals this near each other stand or fall together
 _OPENING = 4.0  # strides: about the width of a corridor's data
 _ALONGSIDE = 0.5  # the cosine between two bridges that leave by one opening
@@ -88,7 +88,7 @@ class Bridger:
         return _with_refused(keep_edges(graph, kept), edges[:, doubtful])
 
     def _is_detour(self, route: Tensor, length: Tensor) -> Tensor:
-        return route > self.config.detour * length + _SLACK
+        return route > self.config.detour * length + _SLACK * self.stride
 
     def _wanted(self, graph: Data, route: Tensor) -> Tensor:
         """[from, to]: the pairs of observed nodes that a bridge could bring much nearer."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
@@ -18,18 +17,17 @@ _MARGIN = 0.95  # nodes and edges keep this far from the walls
 _COMFORT = 2.0  # exposure rises from 0 at this distance from a wall to 1/2 at the wall
 
 
-def roadmap(
-    maze: Maze, wall_thickness: float, encode: Callable[[Tensor], Tensor], costs: GraphConfig
-) -> Data:
+def roadmap(maze: Maze, encode: Callable[[Tensor], Tensor], costs: GraphConfig) -> Data:
     """A lattice over the floor, whose nodes are found by position. `encode` gives their latents."""
-    centres, halves = (torch.from_numpy(part).float() for part in maze.boxes(wall_thickness))
+    scale = maze.cell / CELL_SIZE  # the lattice is laid out at the ants' scale
+    centres, halves = (torch.from_numpy(part / scale).float() for part in maze.boxes())
 
     def clearance(points: Tensor) -> Tensor:
         gaps = (((rows[:, None] - centres).abs() - halves).relu() for rows in points.split(1024))
         return torch.cat([gap.norm(dim=-1).amin(1) for gap in gaps])
 
-    outermost = CELL_SIZE * (np.flip(maze.walls.shape) - 1) / 2
-    points = torch.cartesian_prod(*(torch.arange(-end, end, _SPACING) for end in outermost)).float()
+    spans = zip(centres.amin(0).tolist(), centres.amax(0).tolist(), strict=True)
+    points = torch.cartesian_prod(*(torch.arange(*span, _SPACING) for span in spans))
     points = points[clearance(points) >= _MARGIN]
     if len(points) > MAX_NODES:
         raise InputError(
@@ -38,8 +36,8 @@ def roadmap(
     near = (torch.cdist(points, points) <= _REACH).fill_diagonal_(False)
     edges = near.nonzero().T
     edges = edges[:, clearance(points[edges].mean(0)) >= _MARGIN]
-    latents = encode(points)
-    graph = Data(x=latents, state_x=latents, pos=points, key=points, masked=torch.tensor(True))
+    latents = encode(pos := scale * points)
+    graph = Data(x=latents, state_x=latents, pos=pos, key=pos, masked=torch.tensor(True))
     graph.exposure = (1 - clearance(points) / _COMFORT).relu() / 2
     graph.edge_index, graph.edge_weight = edges, edge_weights(graph, edges, costs)
     return graph

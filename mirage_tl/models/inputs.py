@@ -45,7 +45,7 @@ def frame_transforms(config: PolicyConfig, robot: Robot) -> list[Transform]:
     """What follows the source of subgoals. It turns an action into commands within [-1, 1]."""
     if _frame(config) == "body":
         return [BodyFrame(robot, config.symmetry, _aimed(config))]
-    compass = [Compass(robot.goal_size)] if "bearing" in actor_keys(config) else []
+    compass = [Compass(robot.goal_size, robot.scale)] if "bearing" in actor_keys(config) else []
     return [*compass, ClipTransform(in_keys_inv=["action"], low=-1.0, high=1.0)]
 
 

@@ -51,11 +51,13 @@ class Explorer(Learner):
         robot = run.robot
         subgoals: Transform = self.headings(run)
         if self.config.task == "places":
-            subgoals = VisitedPlaces(robot.goal_size, robot.goal_radius, _STEPS_PER_PLACE)
+            subgoals = VisitedPlaces(
+                robot.goal_size, robot.goal_radius, _STEPS_PER_PLACE, robot.scale
+            )
         return Compose(subgoals, BodyFrame(robot, self.config.symmetry)).to(self.device)
 
     def headings(self, run: Run) -> RandomHeading:
-        return RandomHeading(run.robot.goal_size, self.config.heading_steps)
+        return RandomHeading(run.robot.goal_size, self.config.heading_steps, run.robot.scale)
 
     def prepare(self, run: Run) -> None:
         if (source := self.config.start_from) is not None:

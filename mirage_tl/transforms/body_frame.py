@@ -17,7 +17,7 @@ def body_state(
     """The body's features with an offset's direction and length, and the symmetry that was used."""
     observation = observation[..., : robot.observation_size].float()
     features, symmetry = robot.to_body_frame(observation, offset, symmetric)
-    return torch.cat([features, _distance(offset)], dim=-1), symmetry
+    return torch.cat([features, _distance(offset / robot.scale)], dim=-1), symmetry
 
 
 def offset_to_subgoal(inputs: TensorDictBase) -> Tensor:
@@ -59,11 +59,12 @@ class BodyFrame(Observer):
 class Compass(Observer):
     """Adds the subgoal's `bearing`: its direction along the world's axes, and its distance."""
 
-    def __init__(self, goal_size: int) -> None:
+    def __init__(self, goal_size: int, scale: float = 1.0) -> None:
         super().__init__(["achieved_goal", "subgoal"], {"bearing": goal_size + 1})
+        self.scale = scale
 
     def observe(self, inputs: TensorDictBase, last: Values) -> Values:
-        offset = offset_to_subgoal(inputs)
+        offset = offset_to_subgoal(inputs) / self.scale
         return {"bearing": torch.cat([F.normalize(offset, dim=-1), _distance(offset)], dim=-1)}
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from mirage_tl.config import PlannerConfig
-from mirage_tl.envs.maze import Maze
 from mirage_tl.errors import InputError
 from mirage_tl.graph.build import bridge_numbers
 from mirage_tl.graph.imagination import forward_route, inverse_route, policy_route
@@ -112,9 +111,11 @@ class Planner(Observer):
         if config.source == "none":
             raise InputError(f"{run.folder} has no planner: its planner.source is none")
         encoder = Encoder.from_run(run)
-        if graph is None:
-            graph = run.graph() if config.uses_graph else _roadmap(run, encoder)
-        vigil = Vigil(run.config.feedback.patience, run.robot.has_fallen)
+        if graph is None and config.uses_graph:
+            graph = run.graph()
+        elif graph is None:
+            graph = roadmap(run.config.env.layout, encoder.encode_goals, run.config.graph)
+        vigil = Vigil(run.config.feedback.patience, run.robot.has_fallen, run.robot.scale)
         watched = config.uses_graph and run.watches(graph)
         planner = cls(encoder, graph, config, None, run.view("planner"), vigil if watched else None)
         if not planner._connected and config.bridge in _BRIDGES:
@@ -248,8 +249,3 @@ def _aims(config: PlannerConfig, next_hop: Tensor, positions: Tensor) -> Tensor:
     if config.mode == "threshold":
         return next_hop
     return look_ahead(next_hop, positions, config.lookahead)
-
-
-def _roadmap(run: Run, encoder: Encoder) -> Data:
-    env = run.config.env
-    return roadmap(Maze.of(env.maze), env.wall_thickness, encoder.encode_goals, run.config.graph)

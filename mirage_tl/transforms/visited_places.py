@@ -17,9 +17,9 @@ class VisitedPlaces(Observer):
     into a wall, so the robot learns to run and to hit a point.
     """
 
-    def __init__(self, goal_size: int, radius: float, most_steps: int) -> None:
+    def __init__(self, goal_size: int, radius: float, most_steps: int, scale: float = 1.0) -> None:
         super().__init__(["achieved_goal"], {"subgoal": goal_size})
-        self.radius, self.most_steps = radius, most_steps
+        self.radius, self.most_steps, self.scale = radius, most_steps, scale
         self._places: Tensor | None = None
 
     def observe(self, inputs: TensorDictBase, last: Values) -> Values:
@@ -28,7 +28,7 @@ class VisitedPlaces(Observer):
             self._places = position.flatten(end_dim=-2)
         shape = (*position.shape[:-1], _DRAWS)
         places = self._places[torch.randint(len(self._places), shape, device=position.device)]
-        distance = (places - position[..., None, :]).norm(dim=-1, keepdim=True)
+        distance = (places - position[..., None, :]).norm(dim=-1, keepdim=True) / self.scale
         best = (distance - distance.clamp(_NEAREST, _FARTHEST)).abs().argmin(-2, keepdim=True)
         subgoal = places.take_along_dim(best, dim=-2)[..., 0, :]
         age = torch.zeros_like(position[..., :1])

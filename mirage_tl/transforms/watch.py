@@ -23,6 +23,7 @@ class Vigil(NamedTuple):
 
     patience: int
     has_fallen: Callable[[Tensor], Tensor]
+    scale: float = 1.0  # of the maze, against the ants'
 
 
 class Watch(nn.Module):
@@ -108,7 +109,7 @@ class Watch(nn.Module):
         if not last:
             return {"least_cost": cost, "least_gap": gap, "waited": torch.zeros_like(here)}
         onward = afresh | (cost < last["least_cost"])
-        progress = onward | (gap < last["least_gap"] - _PROGRESS)
+        progress = onward | (gap < last["least_gap"] - _PROGRESS * self._vigil.scale)
         return {
             "least_cost": torch.where(onward, cost, last["least_cost"]),
             "least_gap": torch.where(progress, gap, last["least_gap"]),
@@ -122,7 +123,7 @@ class Watch(nn.Module):
         if last:
             passed = self.cost[row, here] <= self.cost[row, last["end"]]
             aside = self._distance(self.pos[here[..., 0]], last["end"])
-            walked = passed & ~afresh & (aside < _PASSING)
+            walked = passed & ~afresh & (aside < _PASSING * self._vigil.scale)
             for counts in (self.attempts, self.successes):
                 counts.index_put_((last["edge"],), walked.long(), accumulate=True)
             held = ~(passed | afresh)

@@ -127,7 +127,7 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 def test_thin_walls_are_posts_and_panels_that_tile_their_centre_lines():
-    centres, halves = Maze(("####", "#..#", "####")).boxes(0.5)
+    centres, halves = Maze(("####", "#..#", "####"), thickness=0.5).boxes()
     assert (4 * halves.prod(1)).sum() == pytest.approx(12.5 * 8.5 - 11.5 * 7.5)
     on_the_ring = (np.abs(centres[:, 0]) == 6) | (np.abs(centres[:, 1]) == 4)
     assert on_the_ring.all()

@@ -19,7 +19,9 @@ def test_segments_along_the_axes_and_past_a_corner():
 def test_it_agrees_with_walking_along_the_segment(thickness):
     segments = torch.rand(300, 1, 2) * 20 - 10 + torch.rand(300, 2, 2) * 6 - 3
     points = segments[:, :1].lerp(segments[:, 1:], torch.linspace(0, 1, 400)[:, None])
-    centres, halves = (torch.tensor(part).float() for part in Maze.of("medium").boxes(thickness))
+    centres, halves = (
+        torch.tensor(part).float() for part in Maze.of("medium", 4, thickness).boxes()
+    )
     depth = (halves - (points[:, :, None] - centres).abs()).amin(-1).amax((1, 2))
     found = crosses_wall(segments, EnvConfig(maze="medium", wall_thickness=thickness))
     assert 20 < found.sum() < 270

@@ -12,7 +12,9 @@ from mirage_tl.graph.roadmap import roadmap
 
 
 def plain_roadmap(maze, thickness=4.0):
-    return roadmap(Maze.of(maze), thickness, lambda points: points, GraphConfig(exposure_cost=0))
+    return roadmap(
+        Maze.of(maze, thickness=thickness), lambda points: points, GraphConfig(exposure_cost=0)
+    )
 
 
 @pytest.mark.parametrize(
