@@ -7,16 +7,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mirage_tl import transforms
     from mirage_tl.agent import Agent, load
+    from mirage_tl.data.datasets import load_dataset
     from mirage_tl.envs.maze_env import make_env
     from mirage_tl.runs import load_graph
 
-__all__ = ["Agent", "load", "load_graph", "make_env", "transforms"]
+__all__ = ["Agent", "load", "load_dataset", "load_graph", "make_env", "transforms"]
 
 # After each parallel operation, torch's OpenMP threads spin for milliseconds on the cores that
 # MuJoCo's threads need next. OpenMP reads this when torch is first imported.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
-_HOMES = {"Agent": "agent", "load": "agent", "load_graph": "runs", "make_env": "envs.maze_env"}
+_HOMES = {
+    "Agent": "agent",
+    "load": "agent",
+    "load_dataset": "data.datasets",
+    "load_graph": "runs",
+    "make_env": "envs.maze_env",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -30,7 +30,10 @@ class Artifact:
 
     def save(self, path: Path) -> None:
         # Clones, because torch stores the whole of whatever a view points into.
-        self.tensors = {name: value.detach().cpu().clone() for name, value in self.tensors.items()}
+        self.tensors = {
+            name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for name, value in self.tensors.items()
+        }
         self.fingerprint = fingerprint(self.tensors)
         with replacing(path) as file:
             torch.save({"format": FORMAT_VERSION, **vars(self)}, file)
@@ -68,7 +71,7 @@ def fingerprint(tensors: dict[str, Tensor]) -> str:
     hashed = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         hashed.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        hashed.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        hashed.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     return hashed.hexdigest()[:16]
 
 

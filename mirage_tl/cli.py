@@ -8,9 +8,14 @@ import sys
 import warnings
 from itertools import takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mirage_tl.errors import InputError, MirageError
 
+if TYPE_CHECKING:
+    from mirage_tl.config import RunConfig
+
+_DATA = "a Minari id or folder, an OGBench name or .npz, a D4RL .hdf5, or a run folder"
 _LIGHTNING_COMMANDS = {
     "fit": "train one stage's module, with Lightning's command line",
     "validate": "score one stage's module on held-out data",
@@ -26,12 +31,10 @@ def main(argv: list[str] | None = None) -> int:
             return 0
         parser = _parser()
         options, rest = parser.parse_known_args(arguments)
-        if options.command == "run":
-            _run(options, rest)
-        elif options.command == "sweep":
-            _sweep(options, rest)
+        if options.command in _TAKE_SETTINGS:
+            _TAKE_SETTINGS[options.command](options, rest)
         else:
-            _evaluate(parser.parse_args(arguments))
+            {"eval": _evaluate, "inspect": _inspect}[options.command](parser.parse_args(arguments))
     except (MirageError, OSError) as error:
         print(f"mirage-tl: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -56,10 +59,35 @@ def _parser() -> argparse.ArgumentParser:
         "Lightning's Trainer as --trainer.accelerator cpu. The same command resumes a run.",
         allow_abbrev=False,
     )
-    run.add_argument("--seed", help="seeds every stage (default: 0)")
     run.add_argument("--out", type=Path, help="the run folder (default: under lightning_logs/)")
-    run.add_argument("--data", help="a run folder or its trajectories.pt, in place of exploring")
+    run.add_argument("--data", help=f"{_DATA}, in place of exploring")
     run.add_argument("--print-config", action="store_true", help="show every setting, and stop")
+
+    collect = commands.add_parser(
+        "collect",
+        help="explore, and write a Minari dataset",
+        usage="mirage-tl collect [PRESET|FILE.yaml] [options] [key=value ...]",
+        allow_abbrev=False,
+    )
+    collect.add_argument("--out", type=Path, help="its folder (default: Minari's own, by its id)")
+    collect.add_argument("--id", help="its Minari id (default: explored-seedN-v0)")
+
+    graph = commands.add_parser(
+        "graph",
+        help="learn an encoder and a graph from data alone",
+        usage="mirage-tl graph [PRESET|FILE.yaml] --data PATH --out DIR [options] [key=value ...]",
+        allow_abbrev=False,
+    )
+    graph.add_argument("--data", required=True, help=_DATA)
+    graph.add_argument("--out", required=True, type=Path, help="the run folder")
+    for command in (run, collect, graph):
+        command.add_argument("--seed", help="seeds every stage (default: 0)")
+        command.add_argument("--maze", help="a maze's name, or a text, JSON or YAML file")
+
+    inspect = commands.add_parser("inspect", help="summarise a dataset, and plot its coverage")
+    inspect.add_argument("data", help=_DATA)
+    inspect.add_argument("--json", action="store_true", help="print the summary as JSON")
+    inspect.add_argument("--picture", type=Path, help="default: under lightning_logs/coverage/")
 
     sweep = commands.add_parser(
         "sweep",
@@ -117,16 +145,25 @@ def _quieten_lightning() -> None:
         warnings.filterwarnings("ignore", message)
 
 
-def _run(options: argparse.Namespace, words: list[str]) -> None:
-    from mirage_tl.presets import load_config, to_yaml
+def _config(options: argparse.Namespace, words: list[str], *first: str) -> tuple[str, "RunConfig"]:
+    """The name and the config that the words and options give, over the `first` overrides."""
+    from mirage_tl.presets import load_config
 
     source, *words = words if words and _names_a_config(words[0]) else ["umaze", *words]
-    overrides = _overrides(words)
+    overrides = [*first, *_overrides(words)]
     if options.seed is not None:
         overrides.append(f"seed={options.seed}")
-    if options.data is not None:
-        overrides.append(f"data={json.dumps(options.data, ensure_ascii=False)}")
-    config = load_config(source, overrides)
+    for key, path in (("data", getattr(options, "data", None)), ("env.maze", options.maze)):
+        if path is not None:
+            quoted = json.dumps(path.replace("${", r"\${"), ensure_ascii=False)
+            overrides.append(f"{key}={quoted}")
+    return Path(source).stem, load_config(source, overrides)
+
+
+def _run(options: argparse.Namespace, words: list[str]) -> None:
+    from mirage_tl.presets import to_yaml
+
+    name, config = _config(options, words)
     if options.print_config:
         print(to_yaml(config), end="")
         return
@@ -135,10 +172,47 @@ def _run(options: argparse.Namespace, words: list[str]) -> None:
     from mirage_tl.evaluation.score import headline
     from mirage_tl.pipeline import PICTURE, default_folder, run_pipeline
 
-    folder = (options.out or default_folder(Path(source).stem, config)).expanduser()
+    folder = (options.out or default_folder(name, config)).expanduser()
     print(f"Run folder: {folder}", flush=True)
     print(headline(run_pipeline(config, folder)))
     print(f"The graph and some routes: {folder / PICTURE}")
+
+
+def _collect(options: argparse.Namespace, words: list[str]) -> None:
+    name, config = _config(options, words)
+    _quieten_lightning()
+    from mirage_tl.data_commands import collect
+
+    folder = collect(config, name, options.out and options.out.expanduser(), options.id)
+    print(f"The Minari dataset: {folder}")
+
+
+def _graph(options: argparse.Namespace, words: list[str]) -> None:
+    _, config = _config(options, words, "env.maze=null")
+    _quieten_lightning()
+    from mirage_tl.data_commands import GRAPH_PICTURE, make_graph
+
+    run = make_graph(config, options.out.expanduser())
+    graph = run.graph()
+    if not run.load("trajectories").tensors["action"].any():
+        print(
+            "The data has no actions, so it cannot serve the forward model, the encoder's dynamics "
+            "losses or an offline policy."
+        )
+    print(
+        f"{graph.num_nodes} nodes and {graph.num_edges} edges, {int(graph.imagined.sum())} of them "
+        f"imagined: {run.folder / GRAPH_PICTURE}"
+    )
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    import yaml
+
+    from mirage_tl.data_commands import inspect
+
+    summary = inspect(options.data, options.picture and options.picture.expanduser())
+    text = yaml.safe_dump(summary, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    print(json.dumps(summary, indent=2) if options.json else text.rstrip())
 
 
 def _sweep(options: argparse.Namespace, words: list[str]) -> None:
@@ -186,3 +260,6 @@ def _lightning(argv: list[str] | None) -> None:
     from mirage_tl.lightning_cli import StageCLI
 
     StageCLI(argv)
+
+
+_TAKE_SETTINGS = {"run": _run, "collect": _collect, "graph": _graph, "sweep": _sweep}

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from lightning import seed_everything
-from tensordict import TensorDict
 from torch import Tensor
 from torch_geometric.data import Data
 
 from mirage_tl.agent import Agent
 from mirage_tl.artifacts import Artifact, digest, fingerprint, replacing, write_text
-from mirage_tl.config import EnvConfig, RunConfig
+from mirage_tl.config import RunConfig
 from mirage_tl.data.damage import damaged
 from mirage_tl.data.exploration import explore
+from mirage_tl.data.given import given_data
+from mirage_tl.envs.maze_env import measured
 from mirage_tl.errors import BusyError, InputError
 from mirage_tl.evaluation.graph_score import score_graph
 from mirage_tl.evaluation.plots import draw_run
@@ -32,11 +33,11 @@ from mirage_tl.models.base import StageModule
 from mirage_tl.models.encoder import Encoder
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.models.inverse import InverseModel
+from mirage_tl.models.offline import OfflinePolicy
 from mirage_tl.models.ppo import PPO, Explorer, walker
 from mirage_tl.models.strides import StrideModels
 from mirage_tl.practice import practise
 from mirage_tl.runs import STAGES, Run, as_begun, needed_stages
-from mirage_tl.settings import validated
 from mirage_tl.training import Stopwatch, check_trainer_flags, train_stage
 from mirage_tl.transforms import Planner
 
@@ -72,22 +73,10 @@ def run_pipeline(config: RunConfig, folder: Path, shared: Path | None = None) ->
 
     Runs that are given one `shared` folder build a stage that they have in common only once.
     """
-    config = as_begun(config, folder)
-    run = Run(folder, config)
-    device = check_run(config)
-    data = _given_data(run)
-    if config.explorer.start_from is not None and not run.has("explorer"):
-        walker(config.explorer.start_from, config.explorer)
-
-    with _claim(run):
-        pipeline = _Pipeline(run, device, data)
-        for stage, build in pipeline.stages().items():
-            if not run.has(stage):
-                seed_everything(run.seed_for(stage), verbose=False)
-                if shared is None or not _can_share(stage, config):
-                    build()
-                else:
-                    _build_once(run, stage, build, shared)
+    if config.env.maze is None and not config.env.gymnasium_id:
+        raise InputError("env.maze is null, so no agent can be trained or scored: give --maze")
+    with _prepared(config, folder) as pipeline:
+        pipeline.build(shared)
         if not (folder / METRICS).is_file():
             pipeline.score()
         try:
@@ -96,10 +85,45 @@ def run_pipeline(config: RunConfig, folder: Path, shared: Path | None = None) ->
             raise InputError(f"{folder / METRICS} is damaged: delete it to score again") from None
 
 
+def run_stages(config: RunConfig, folder: Path, last: str) -> Run:
+    """As `run_pipeline`, but only up to a stage."""
+    with _prepared(config, folder) as pipeline:
+        pipeline.build(last=last)
+        return pipeline.run
+
+
+@contextmanager
+def _prepared(config: RunConfig, folder: Path) -> Iterator["_Pipeline"]:
+    """Checks all that can be checked before anything is written, and then holds the folder."""
+    device, data = check_run(config), None
+    if (env := measured(config.env)) is not config.env:
+        config = config.model_copy(update={"env": env}, deep=True)
+        config.fit_to(env, config.floor_cells)
+    if config.data is not None:
+        config, data = given_data(Run(folder, config))
+    run = Run(folder, as_begun(config, folder))
+    if config.explorer.start_from is not None and not run.has("explorer"):
+        walker(config.explorer.start_from, config.explorer, run.sizes)
+    with _claim(run):
+        if data is not None:
+            _keep_copy(run, data.to_dict())
+        del data  # it may be gigabytes
+        yield _Pipeline(run, device)
+
+
+def _keep_copy(run: Run, tensors: dict[str, Tensor]) -> None:
+    if not run.has("trajectories"):
+        run.save("trajectories", tensors)
+    elif run.load("trajectories").fingerprint != fingerprint(tensors):
+        raise InputError(
+            f"{run.config.data} has changed since {run.folder} began: choose another --out"
+        )
+
+
 def _can_share(stage: str, config: RunConfig) -> bool:
     """A policy and its practice are a run's own. A user's path may hold anything."""
-    path = {"trajectories": config.data, "explorer": config.explorer.start_from}.get(stage)
-    return stage not in ("policy", "feedback") and path is None
+    given = stage == "explorer" and config.explorer.start_from is not None
+    return stage not in ("policy", "feedback") and not given and isinstance(config.env.robot, str)
 
 
 def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -> None:
@@ -117,40 +141,6 @@ def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -
             source, target = run.files[stage], kept
         with source.open("rb") as original, replacing(target) as file:
             shutil.copyfileobj(original, file)
-
-
-def _given_data(run: Run) -> dict[str, Tensor] | None:
-    """The trajectories that the config points to, provided that this run can learn from them."""
-    config = run.config
-    if config.data is None:
-        return None
-    if run.has("trajectories") and not Path(config.data).expanduser().exists():
-        return None  # a run that has its copy goes on without the original
-    data = Run.open_data(config.data).load("trajectories")
-    theirs, ours = validated(EnvConfig, data.settings["env"]), config.env
-    if theirs.wall_thickness != ours.wall_thickness:
-        raise InputError(
-            f"{config.data} was recorded among walls {theirs.wall_thickness} m thick, but this "
-            f"run's are {ours.wall_thickness} m thick"
-        )
-    if (theirs.layout, theirs.robot) != (ours.layout, ours.robot):
-        raise InputError(
-            f"{config.data} was recorded with the {theirs.robot} in the maze {theirs.maze}, but "
-            f"this run has the {ours.robot} in {ours.maze}"
-        )
-    tensors = _damage(run, data.tensors)
-    if config.graph.nodes > (states := len(tensors["episode"])):
-        raise InputError(f"graph.nodes is more than the {states} states in {config.data}")
-    if run.has("trajectories") and run.load("trajectories").fingerprint != fingerprint(tensors):
-        raise InputError(
-            f"{config.data} has changed since {run.folder} began: choose another --out"
-        )
-    return tensors
-
-
-def _damage(run: Run, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    whole, config = TensorDict(tensors).auto_batch_size_(1), run.config
-    return damaged(whole, config.damage, config.env, run.seed_for("damage")).to_dict()
 
 
 @contextmanager
@@ -222,8 +212,8 @@ def _identity(config: RunConfig) -> dict[str, Any]:
 
 
 class _Pipeline:
-    def __init__(self, run: Run, device: torch.device, data: dict[str, Tensor] | None) -> None:
-        self.run, self.device, self.data = run, device, data
+    def __init__(self, run: Run, device: torch.device) -> None:
+        self.run, self.device = run, device
         self.progress = run.config.trainer.get("enable_progress_bar") is not False
 
     def stages(self) -> dict[str, Callable[[], None]]:
@@ -232,26 +222,36 @@ class _Pipeline:
 
         builders: dict[str, Callable[[], None]] = {
             "explorer": train(Explorer),
-            "trajectories": self.explore if self.run.config.data is None else self.copy_data,
+            "trajectories": self.explore,
             "encoder": train(Encoder),
             "graph": partial(self.make_graph, "graph", observed_graph),
             "forward": train(ForwardModel),
             "inverse": train(InverseModel),
             "strides": train(StrideModels),
             "imagination": partial(self.make_graph, "imagination", imagined_graph),
-            "policy": train(PPO),
+            "policy": train(OfflinePolicy if self.run.config.policy.offline else PPO),
             "feedback": self.practise,
         }
         return {stage: builders[stage] for stage in needed_stages(self.run.config)}
 
-    def explore(self) -> None:
-        stopwatch, config = Stopwatch(), self.run.config.collect
-        tensors = _damage(self.run, explore(self.run, self.device, self.progress).to_dict())
-        self.run.save("trajectories", tensors, stopwatch.seconds, config.num_envs * config.steps)
+    def build(self, shared: Path | None = None, last: str | None = None) -> None:
+        run = self.run
+        for stage, build in self.stages().items():
+            if not run.has(stage):
+                seed_everything(run.seed_for(stage), verbose=False)
+                if shared is None or not _can_share(stage, run.config):
+                    build()
+                else:
+                    _build_once(run, stage, build, shared)
+            if stage == last:
+                return
 
-    def copy_data(self) -> None:
-        assert self.data is not None
-        self.run.save("trajectories", self.data)
+    def explore(self) -> None:
+        stopwatch, run, config = Stopwatch(), self.run, self.run.config
+        whole = explore(run, self.device, self.progress)
+        tensors = damaged(whole, config.damage, config.env, run.seed_for("damage")).to_dict()
+        steps = config.collect.num_envs * config.collect.steps
+        run.save("trajectories", tensors, stopwatch.seconds, steps)
 
     def make_graph(self, stage: str, make: Callable[[Run, torch.device], Data]) -> None:
         stopwatch = Stopwatch()
@@ -276,7 +276,7 @@ class _Pipeline:
         )
         metrics = summarise(episodes)
         graph = agent.run.graph() if config.planner.uses_graph else None
-        if graph is not None:
+        if graph is not None and config.env.maze is not None:
             observed = graph_from_tensors(run.load("graph").tensors)
             locate = Planner.from_run(agent.run).locate
             metrics["graph"] = score_graph(graph, observed, config.env, locate)

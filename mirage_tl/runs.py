@@ -49,7 +49,7 @@ _LIBRARIES = ("mirage-tl", "torch", "lightning", "torchrl", "mujoco", "mujoco-wa
 def needed_stages(config: RunConfig) -> list[str]:
     """The stages whose artifacts a config's agent is built from, in order."""
     planner, policy = config.planner, config.policy
-    encoder = planner.source != "none" or policy.sees_latents
+    encoder = planner.source != "none" or policy.sees_latents or policy.offline
     teaches = policy.imitation > 0 or policy.starts_from(config.explorer)
     given = config.explorer.start_from is not None
     needed = {
@@ -65,18 +65,18 @@ def needed_stages(config: RunConfig) -> list[str]:
 
 
 def as_begun(config: RunConfig, folder: Path) -> RunConfig:
-    """The config for this folder. A run from before `bridging` existed keeps the paper's method."""
+    """The config for this folder. A run from before `bridging` existed keeps its own defaults."""
     stored = folder / "config.yaml"
-    if "method" in config.bridging.model_fields_set or not stored.is_file():
-        return config
-    if "bridging" in read_settings(stored, {}, "run"):
+    if not stored.is_file() or "bridging" in read_settings(stored, {}, "run"):
         return config
     earlier = {
-        "bridging": config.bridging.model_copy(update={"method": "paper"}),
         "strides": StridesConfig(),  # a preset may size these stages, which such a run lacks
         "feedback": FeedbackConfig(when=config.feedback.when),
     }
-    return config.model_copy(update=earlier)
+    config = config.model_copy(update=earlier, deep=True)
+    config.bridging.derive(method="paper")
+    config.fit_to(config.env, cells=0)  # its budgets did not follow the maze
+    return config
 
 
 class Run:

@@ -30,7 +30,7 @@ class BodyConfig(Section):
     """A goal is reached within this distance."""
     cell_size: Positive = CELL_SIZE
     """Of the maze, and so the scale of every default length: about a corridor's width."""
-    sizes: tuple[Count, Count, Whole] | None = None
+    sizes: tuple[Count, Count, Count] | None = None
     """The widths of the observation, goal and action. A run measures them when it starts."""
 
     @model_validator(mode="after")
@@ -44,7 +44,7 @@ class BodyConfig(Section):
 
 class EnvConfig(Section):
     maze: str | tuple[str, ...] | None = "umaze"
-    """A maze's name or file, or its rows. It is null for data alone and for a `gymnasium` robot."""
+    """A maze's name or file, or its rows. Data alone and a `gymnasium` robot have none."""
     wall_thickness: Annotated[Positive, Field(ge=0.1)] = CELL_SIZE
     """In metres, and by default a whole cell. Thinner walls run through their cells' centres."""
     robot: RobotName | BodyConfig = "ant"
@@ -104,9 +104,7 @@ class EnvConfig(Section):
         if isinstance(self.maze, str) and self.maze.startswith(OGBENCH):
             self.derive(robot="ogbench-ant")
         if self.gymnasium_id:
-            self.derive(maze=None)
-            if self.maze is not None:
-                raise ValueError("a gymnasium robot brings its own maze: set env.maze=null")
+            self.maze = None  # it brings its own
         self.derive(wall_thickness=self.cell_size)
         if self.wall_thickness > self.cell_size:
             raise ValueError(f"wall_thickness is more than a cell, which is {self.cell_size} m")

@@ -10,6 +10,7 @@ from mirage_tl.settings import (
     Count,
     Fraction,
     Positive,
+    Section,
     Weight,
     Whole,
 )
@@ -71,7 +72,27 @@ class LearnerConfig(TrainingConfig):
         return self
 
 
+class IQLConfig(Section):
+    steps: Count = 10_000
+    """Optimiser steps."""
+    batch_size: Count = 512
+    """Transitions in each."""
+    learning_rate: Positive = 2e-3
+    """Adam's, at the start."""
+    horizon: Count = 12
+    """A subgoal lies towards where the robot was up to this many steps later."""
+    gamma: Fraction = 0.9
+    """The discount."""
+    expectile: Annotated[Fraction, Field(gt=0, lt=1)] = 0.7
+    """Of Q that V learns."""
+    temperature: Weight = 1.0
+    """An action's weight is exp(this x its advantage). With 0, the data is simply copied."""
+
+
 class PolicyConfig(LearnerConfig):
+    offline: bool = False
+    """Learn from the data alone, by implicit Q-learning with the `iql` settings, not by PPO."""
+    iql: IQLConfig = IQLConfig()
     state: Literal["raw", "latent"] = "raw"
     """How the actor sees its state: RS or LS in Table 1."""
     subgoal: Literal["raw", "latent", "none"] = "raw"
@@ -116,7 +137,7 @@ class PolicyConfig(LearnerConfig):
         return self.contact_forces and self.state == "raw"
 
     def starts_from(self, explorer: LearnerConfig) -> bool:
-        return self.warm_start and self.has_inputs_of(explorer)
+        return self.warm_start and not self.offline and self.has_inputs_of(explorer)
 
     def has_inputs_of(self, explorer: LearnerConfig) -> bool:
         """Whether its network sees what the explorer's sees, so that they can share weights."""
@@ -135,6 +156,8 @@ class PolicyConfig(LearnerConfig):
             raise ValueError(
                 "end_to_end needs a latent state or goal, for PPO's gradients to reach the encoder"
             )
+        if self.offline and not (self.has_inputs_of(self) and not self.readout):
+            raise ValueError("offline learning needs the default actor's raw inputs and body frame")
         if self.end_to_end and self.readout:
             raise ValueError("end_to_end moves the latents, which a frozen readout cannot follow")
         return self

@@ -23,6 +23,9 @@ class GraphConfig(Section):
     """Cluster the latents of positions alone, or of whole states, or plain goal space."""
     iterations: Count = 25
     """Of k-means."""
+    even: bool = False
+    """Start k-means from clusters of positions. Latent distance follows time, so nodes otherwise
+    crowd where the robot is slow. The default for a dataset that was not explored here."""
     span: Count = 8
     """An edge joins nodes visited within this many steps. Above 1, routes are straighter."""
     min_count: Count = 1

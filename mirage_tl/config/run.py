@@ -4,7 +4,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from mirage_tl.config.data import MAX_STATES, CollectConfig, DamageConfig, EnvConfig, ViewConfig
+from mirage_tl.config.data import (
+    MAX_STATES,
+    BodyConfig,
+    CollectConfig,
+    DamageConfig,
+    EnvConfig,
+    ViewConfig,
+)
 from mirage_tl.config.learners import ExplorerConfig, PolicyConfig
 from mirage_tl.config.models import EncoderConfig, ForwardConfig, InverseConfig, StridesConfig
 from mirage_tl.config.planning import (
@@ -21,6 +28,7 @@ MAX_EPISODES = 2**14  # they are played at once, and their routes are kept
 
 
 _NODES_PER_CELL, _WORLDS_PER_CELL = 25, 20
+_SERIAL_WORLDS, _SERIAL_ROLLOUT = 16, 256  # a Gymnasium environment's worlds take turns
 _LENGTHS = {
     "encoder": ("wavelength",),
     "graph": ("clearance",),
@@ -43,7 +51,7 @@ class RunConfig(Section):
     seed: Seed = 0
     """Seeds every stage."""
     data: str | None = None
-    """A trajectories file or run folder to learn from. By default the run explores."""
+    """A dataset or a run folder to learn from. By default the run explores."""
     env: EnvConfig = EnvConfig()
     view: ViewConfig = ViewConfig()
     explorer: ExplorerConfig = ExplorerConfig()
@@ -80,6 +88,11 @@ class RunConfig(Section):
             values["policy"]["hidden"] = section.hidden
         return validated(RunConfig, values)
 
+    @property
+    def floor_cells(self) -> int:
+        """Budgets follow the maze's area. Its layout stays hidden from the learner."""
+        return 0 if self.env.maze is None else int((~self.env.layout.walls).sum())
+
     def fit_to(self, env: EnvConfig, cells: float) -> None:
         """Derives the lengths from a cell's size, and the budgets from the area in cells."""
         for name, keys in _LENGTHS.items():
@@ -90,11 +103,20 @@ class RunConfig(Section):
         nodes = max(_default(self.graph, "nodes"), round(_NODES_PER_CELL * cells))
         self.graph.derive(nodes=min(nodes, MAX_NODES))
         worlds = max(_default(self.collect, "num_envs"), round(_WORLDS_PER_CELL * cells))
-        self.collect.derive(num_envs=worlds)
+        self.collect.derive(num_envs=_SERIAL_WORLDS if env.gymnasium_id else worlds)
+        if isinstance(env.robot, BodyConfig) and env.robot.sizes and env.robot.sizes[1] != 2:
+            self.imagination.derive(inverse=False)  # bridges are laid in a plane
 
     @model_validator(mode="after")
     def _follows_the_maze(self) -> Self:
-        self.fit_to(self.env, 0 if self.env.maze is None else int((~self.env.layout.walls).sum()))
+        if self.policy.offline:
+            self.feedback.derive(rounds=0)  # practice would take steps in the simulator
+        if self.env.gymnasium_id:
+            for section in (self.explorer, self.policy):
+                section.derive(num_envs=_SERIAL_WORLDS, rollout_steps=_SERIAL_ROLLOUT)
+            self.collect.derive(steps=_default(self.collect, "steps") * 16)
+            self.feedback.derive(num_envs=_SERIAL_WORLDS)
+        self.fit_to(self.env, self.floor_cells)
         return self
 
     @model_validator(mode="after")

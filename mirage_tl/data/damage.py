@@ -10,12 +10,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from mirage_tl.config import DamageConfig, EnvConfig
-from mirage_tl.data.trajectories import keep_steps, steps_done, steps_left
+from mirage_tl.data.trajectories import STRETCH, keep_steps, steps_done, steps_left
 from mirage_tl.envs.maze import Maze
 from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import shortest_paths
-
-_STRETCH = 20  # steps that are removed together, or over which a direction is judged
 
 
 def damaged(
@@ -30,9 +28,9 @@ def damaged(
     if config.kind == "one_way":
         return keep_steps(trajectories, _heads_onward(position, episode, env.layout))
     if config.kind == "random":
-        draws = np.random.default_rng(seed).random(len(episode) // _STRETCH + 1)
+        draws = np.random.default_rng(seed).random(len(episode) // STRETCH + 1)
         kept = torch.from_numpy(draws >= config.share).to(episode.device)
-        return keep_steps(trajectories, kept.repeat_interleave(_STRETCH)[: len(episode)])
+        return keep_steps(trajectories, kept.repeat_interleave(STRETCH)[: len(episode)])
     return trajectories
 
 
@@ -51,7 +49,7 @@ def _heads_onward(position: Tensor, episode: Tensor, maze: Maze) -> Tensor:
     _, (homewards,) = shortest_paths(passages, cells.new_ones(passages.shape[1]), len(cells), first)
     onward = cells - cells[homewards]
     onward[0] = cells[passages[1, 0]] - cells[0]  # it has no cell before it
-    row, half = torch.arange(len(episode), device=episode.device), _STRETCH // 2
+    row, half = torch.arange(len(episode), device=episode.device), STRETCH // 2
     later, earlier = (
         row + steps_left(episode).clamp(max=half),
         row - steps_done(episode).clamp(max=half),

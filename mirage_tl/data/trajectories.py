@@ -13,6 +13,7 @@ from mirage_tl.errors import InputError
 from mirage_tl.runs import Run
 
 HELD_OUT_EVERY = 20  # episodes
+STRETCH = 20  # steps that are kept, removed or judged together
 
 
 def load_trajectories(run: Run) -> TensorDict:
@@ -67,19 +68,26 @@ def keep_steps(trajectories: TensorDict, kept: Tensor) -> TensorDict:
 
 
 def split(trajectories: TensorDict, validation: bool) -> TensorDict:
-    """The episodes for validation, which are one in twenty, or else the others."""
+    """The episodes for validation, which are one in twenty, or else the others.
+
+    Where there are fewer than twenty, their pieces stand for episodes.
+    """
     episodes, number = trajectories["episode"].unique_consecutive(return_inverse=True)
-    if len(episodes) < 2:
-        raise InputError("the data needs at least two episodes, so that one can be held out")
+    if len(episodes) < HELD_OUT_EVERY:
+        if len(number) < 2 * STRETCH:
+            raise InputError(f"the data has only {len(number)} states: too few to hold some out")
+        length = max(STRETCH, len(number) // (5 * HELD_OUT_EVERY))
+        number = (steps_done(trajectories["episode"]) % length == 0).cumsum(0) - 1
+        trajectories = trajectories.copy().set("episode", number)
     return trajectories[(number % HELD_OUT_EVERY == 0) == validation]
 
 
 class WindowSampler:
-    """Draws rows that have at least `length` more steps in their episode."""
+    """Draws rows that have at least `length` more steps in their episode, from `among` them."""
 
-    def __init__(self, episode: Tensor, length: int) -> None:
+    def __init__(self, episode: Tensor, length: int, among: Tensor | bool = True) -> None:
         self._steps_left = steps_left(episode)
-        self._starts = (self._steps_left >= length).nonzero()[:, 0]
+        self._starts = ((self._steps_left >= length) & among).nonzero()[:, 0]
         if not len(self._starts):
             raise InputError(f"no episode of the data is {length} steps long")
 

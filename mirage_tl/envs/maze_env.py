@@ -218,15 +218,44 @@ class MazeEnv(EnvBase):
         return goals.take_along_dim(nearest.amin(1, keepdim=True), dim=1)[:, 0]
 
 
+def build_env(
+    config: EnvConfig,
+    num_envs: int,
+    device: torch.device | str,
+    seed: int | None = None,
+    **options: bool,
+) -> EnvBase:
+    """A `MazeEnv` with these options, unless the robot is a Gymnasium environment."""
+    if not config.gymnasium_id:
+        return MazeEnv(config, num_envs, device, seed, **options)
+    from mirage_tl.envs.gymnasium_env import GymnasiumEnv  # slow to import
+
+    return GymnasiumEnv(config, robot_of(measured(config)), num_envs, device, seed)
+
+
+def measured(config: EnvConfig) -> EnvConfig:
+    """With the `sizes` of a robot of the user's own, so that its agent loads without its source."""
+    if isinstance(body := config.robot, str) or body.sizes:
+        return config
+    if body.gymnasium:
+        from mirage_tl.envs.gymnasium_env import Goals
+
+        sizes = Goals(config).sizes
+    else:
+        robot = robot_of(config)
+        sizes = robot.observation_size, robot.goal_size, robot.action_size
+    return config.model_copy(update={"robot": body.model_copy(update={"sizes": sizes})})
+
+
 def make_env(
-    maze: str | Path | Sequence[Any] = "umaze",
+    maze: str | Path | Sequence[Any] | None = "umaze",
     num_envs: int = 1,
     *,
     device: torch.device | str | None = None,
     seed: int | None = None,
     contact_forces: bool = False,
     **options: Any,
-) -> MazeEnv:
+) -> EnvBase:
     """A batch of environments with exact physics, from a maze's name, file or rows.
 
     `options` are the other `env` settings, such as `backend="warp"` or `"mujoco"`. Without a
@@ -234,7 +263,7 @@ def make_env(
     """
     config = validated(EnvConfig, {"maze": maze, **options})
     device = device or default_device(config.backend)
-    return MazeEnv(config, num_envs, device, seed, contact_forces=contact_forces)
+    return build_env(config, num_envs, device, seed, contact_forces=contact_forces)
 
 
 def default_device(backend: str | None) -> str:

@@ -13,7 +13,7 @@ from mirage_tl.data.rollouts import transitions
 def play(
     env: TransformedEnv, actor: Callable[[TensorDict], TensorDict], progress: bool = False
 ) -> TensorDict:
-    """One episode in each world. A world that diverges keeps only the goals it had by then.
+    """One episode in each world. One that diverges or ends early keeps the goals it had by then.
 
     Returns `goals`, `fallen` (at the end) and `diverged` as [worlds], and `positions` and `targets`
     as [worlds, steps, 2].
@@ -22,12 +22,14 @@ def play(
     stream = transitions(env, actor)
     goals = torch.zeros(env.batch_size, device=env.device)
     diverged = torch.zeros_like(goals, dtype=torch.bool)
+    playing = ~diverged
     positions, targets = [], []
     for _ in trange(maze_env.config.episode_steps, desc="evaluation", disable=not progress):
         step = next(stream)
         after = step["next"]
-        diverged |= after["diverged"][:, 0]
-        goals += after["reward"][:, 0] * ~diverged
+        diverged |= after["diverged"][:, 0] & playing
+        goals += after["reward"][:, 0] * playing
+        playing &= ~after["done"][:, 0]
         positions.append(step["achieved_goal"])
         targets.append(step["desired_goal"])
     episodes = {

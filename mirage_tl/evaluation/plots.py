@@ -1,13 +1,15 @@
-"""The picture of a run: its graph and some of its routes, over the maze."""
+"""Pictures: a graph and some routes over the maze, and where a dataset has been."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from tensordict import TensorDict
+from torch import Tensor
 from torch_geometric.data import Data
 
 from mirage_tl.artifacts import replacing
@@ -30,8 +32,35 @@ def draw_run(
         _draw_graph(figure, left, graph)
     _draw_routes(right, episodes)
     figure.suptitle(title, fontsize=10)
+    _save(figure, path)
+
+
+def draw_graph(path: Path, env: EnvConfig, graph: Data) -> None:
+    figure = Figure(figsize=(8, 7), layout="constrained")
+    _draw_maze(axes := figure.subplots(), env)
+    _draw_graph(figure, axes, graph)
+    _save(figure, path)
+
+
+def draw_coverage(path: Path, position: Tensor, title: str) -> None:
+    figure = Figure(figsize=(8, 7), layout="constrained")
+    axes = figure.subplots()
+    x, y = _plane(position).T.numpy()
+    image = axes.hist2d(x, y, bins=120, norm="log")[-1]
+    axes.set_aspect("equal")
+    axes.set_title(title, parse_math=False)
+    figure.colorbar(image, label="states", shrink=0.7)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=110)
+
+
+def _plane(points: Tensor) -> Tensor:
+    """The first two coordinates of goal space."""
+    return F.pad(points, (0, 2 - points.shape[-1]))
 
 
 def _draw_maze(axes: Axes, env: EnvConfig) -> None:
@@ -58,13 +87,12 @@ def _draw_graph(figure: Figure, axes: Axes, graph: Data) -> None:
         ("rejected in practice", getattr(graph, "failed", edges[:0]), "tab:red", 1.5, "--"),
     ):
         if len(segments):
-            lines = LineCollection(segments.tolist(), label=f"{len(segments)} {label}")
+            lines = LineCollection(_plane(segments).tolist(), label=f"{len(segments)} {label}")
             axes.add_collection(lines).set(color=colour, linewidth=width, linestyle=style)
-    axes.plot(*graph.pos.T, "k.", markersize=3)
+    axes.plot(*_plane(graph.pos).T, "k.", markersize=3)
     axes.set_title(f"Latent graph: {graph.num_nodes} nodes")
-    if axes.get_legend_handles_labels()[0]:
-        place = "outside lower left"
-        legend = figure.legend(*axes.get_legend_handles_labels(), loc=place, ncols=5, fontsize=8)
+    if handles := axes.get_legend_handles_labels()[0]:
+        legend = figure.legend(handles=handles, loc="outside lower left", ncols=5, fontsize=8)
         for line in legend.get_lines():
             line.set_linewidth(2)
 
@@ -72,10 +100,10 @@ def _draw_graph(figure: Figure, axes: Axes, graph: Data) -> None:
 def _draw_routes(axes: Axes, episodes: TensorDict) -> None:
     for number, episode in enumerate(episodes[:_EPISODES_SHOWN].unbind(0)):
         targets, leg = torch.unique_consecutive(episode["targets"], dim=0, return_inverse=True)
-        route, colour = episode["positions"][leg < _GOALS_SHOWN], f"C{number}"
+        route, colour = _plane(episode["positions"])[leg < _GOALS_SHOWN], f"C{number}"
         axes.plot(*route.T, color=colour, linewidth=1.2)
         axes.plot(*route[0], "o", color=colour, label="start" if number == 0 else None)
         label = "goal" if number == 0 else None
-        axes.plot(*targets[:_GOALS_SHOWN].T, "*", color=colour, markersize=12, label=label)
+        axes.plot(*_plane(targets[:_GOALS_SHOWN]).T, "*", color=colour, markersize=12, label=label)
     axes.set_title(f"Routes to the first {_GOALS_SHOWN} goals of the first episodes")
     axes.legend(loc="upper center", ncols=2, fontsize=8, borderaxespad=0.2)

@@ -8,7 +8,7 @@ from torchrl.envs import TransformedEnv
 
 from mirage_tl.agent import Agent
 from mirage_tl.config import EnvConfig
-from mirage_tl.envs.maze_env import MazeEnv
+from mirage_tl.envs.maze_env import build_env
 from mirage_tl.evaluation.episodes import play
 from mirage_tl.evaluation.stock import play_stock
 from mirage_tl.settings import validated
@@ -22,14 +22,14 @@ def evaluate(
         return play_stock(agent, episodes, seed, progress)
     config = validated(EnvConfig, agent.run.config.env.model_dump() | {"backend": backend})
     forces = agent.run.config.policy.sees_contact_forces
-    env = MazeEnv(config, episodes, agent.device, seed, contact_forces=forces)
+    env = build_env(config, episodes, agent.device, seed, contact_forces=forces)
     return play(TransformedEnv(env, agent.make_transforms()), agent.actor, progress)
 
 
 def summarise(episodes: TensorDict) -> dict[str, Any]:
     goals = episodes["goals"].double()
     any_goal = float((goals > 0).double().mean())
-    metrics = {
+    metrics: dict[str, Any] = {
         "goals_mean": float(goals.mean()),
         "goals_std": float(goals.std(correction=min(1, len(goals) - 1))),
         "any_goal": any_goal,

@@ -81,9 +81,10 @@ class Bridger:
         return graph
 
     def without_doubtful(self, graph: Data) -> Data:
-        """A copy without the imagined edges that the ensemble rejects."""
+        """A copy without the imagined edges that the ensemble rejects, or that are no short hop."""
         edges = graph.edge_index[:, graph.imagined]
         doubtful = self._doubt(graph, edges, _straight) > self.config.max_doubt
+        doubtful |= edge_lengths(graph, edges) > _HOP * self.stride  # no few steps go so far
         kept = ~graph.imagined.masked_scatter(graph.imagined, doubtful)
         return _with_refused(keep_edges(graph, kept), edges[:, doubtful])
 

@@ -39,6 +39,7 @@ _NODE_FIELDS = ("x", "state_x", "pos", "exposure", "key", "bridge")
 _EDGE_FIELDS = ("edge_weight", "edge_count", "edge_action", "imagined")
 _EDGE_FIELDS_OF_FEEDBACK = ("confirmed", "attempts", "successes", "prior_weight")
 _EXPOSURE_CELLS = 3  # across the clearance
+_EVEN_ITERATIONS = 3  # enough to settle, and too few to drift
 _CUT_ITERATIONS = 25
 _MIN_WEIGHT = 1e-3  # so that no two nodes are at no cost from each other
 
@@ -51,7 +52,11 @@ def build_graph(
         raise InputError(f"graph.nodes ({config.nodes}) is more than the {len(latents)} states")
     positions = trajectories["achieved_goal"]
     points = trajectories.get("view", positions) if config.latents == "none" else latents
-    centroids = kmeans(points, config.nodes, config.iterations)
+    start, iterations = None, config.iterations
+    if config.even:
+        cluster = nearest(positions, kmeans(positions, config.nodes, iterations))
+        start, iterations = cluster_means(points, cluster, config.nodes)[0], _EVEN_ITERATIONS
+    centroids = kmeans(points, config.nodes, iterations, start)
     used, node = nearest(points, centroids).unique(return_inverse=True)
     graph = Data(
         x=centroids[used],

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _BLOCK = 2**20  # distances held at once
+_MAX_POINTS = 2**20  # more than these are sampled
 _SEEDING_POINTS = 32  # per cluster
 
 
@@ -23,9 +24,11 @@ def cluster_means(values: Tensor, cluster: Tensor, clusters: int) -> tuple[Tenso
     return sums / sizes.clamp(min=1)[:, None], sizes
 
 
-def kmeans(points: Tensor, clusters: int, iterations: int) -> Tensor:
-    """[clusters, d] centroids, by Lloyd's algorithm from a k-means++ start."""
-    centroids = _spread_out_points(points, clusters)
+def kmeans(points: Tensor, clusters: int, iterations: int, start: Tensor | None = None) -> Tensor:
+    """[clusters, d] centroids, by Lloyd's algorithm from this start or from k-means++'s."""
+    if len(points) > _MAX_POINTS:
+        points = points[torch.randperm(len(points), device=points.device)[:_MAX_POINTS]]
+    centroids = _spread_out_points(points, clusters) if start is None else start
     for _ in range(iterations):
         means, sizes = cluster_means(points, nearest(points, centroids), clusters)
         centroids = torch.where(sizes[:, None] > 0, means, centroids)

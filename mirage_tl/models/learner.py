@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
-from tensordict.nn import InteractionType, TensorDictModule
+from tensordict.nn import InteractionType, TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import Compose, TransformedEnv
 from torchrl.modules import IndependentNormal, ProbabilisticActor
@@ -17,7 +17,7 @@ from torchrl.objectives.value import GAE
 
 from mirage_tl.config import LearnerConfig
 from mirage_tl.data.rollouts import take, transitions
-from mirage_tl.envs.maze_env import MazeEnv
+from mirage_tl.envs.maze_env import build_env
 from mirage_tl.errors import SimulationError
 from mirage_tl.evaluation.episodes import play
 from mirage_tl.models.base import Sampler, StageModule
@@ -94,7 +94,7 @@ class Learner(StageModule):
 
     def stochastic_actor(self) -> ProbabilisticActor:
         keys = list(self.wiring.actor_keys)
-        return _gaussian(TensorDictModule(self.forward, keys, ["loc", "scale"]))
+        return gaussian(TensorDictModule(self.forward, keys, ["loc", "scale"]))
 
     @cached_property
     def _objective(self) -> tuple[GAE, ClipPPOLoss]:
@@ -110,7 +110,7 @@ class Learner(StageModule):
         )
         loss = ClipPPOLoss(
             # The minibatch brings its own `loc` and `scale`, which other losses need as well.
-            _gaussian(TensorDictModule(lambda *given: given, ["loc", "scale"], ["loc", "scale"])),
+            gaussian(TensorDictModule(lambda *given: given, ["loc", "scale"], ["loc", "scale"])),
             critic,
             clip_epsilon=self.config.clip,
             entropy_bonus=False,
@@ -130,7 +130,9 @@ class Learner(StageModule):
 
     def _maze_env(self, run: Run, num_envs: int, stagger: bool = False) -> TransformedEnv:
         forces = "contact_forces" in self.wiring.actor_keys
-        env = MazeEnv(run.config.env, num_envs, self.device, stagger=stagger, contact_forces=forces)
+        env = build_env(
+            run.config.env, num_envs, self.device, stagger=stagger, contact_forces=forces
+        )
         return TransformedEnv(env, self.make_transforms(run))
 
     def make_env(self, run: Run, num_envs: int, stagger: bool = False) -> TransformedEnv:
@@ -281,7 +283,7 @@ class Learner(StageModule):
         self.log_dict({f"train/{name}": value for name, value in details.items()}, sync_dist=True)
 
 
-def _gaussian(parameters: TensorDictModule) -> ProbabilisticActor:
+def gaussian(parameters: TensorDictModuleBase) -> ProbabilisticActor:
     return ProbabilisticActor(
         parameters,
         in_keys=["loc", "scale"],

@@ -61,14 +61,16 @@ class Explorer(Learner):
 
     def prepare(self, run: Run) -> None:
         if (source := self.config.start_from) is not None:
-            _start_as(self, walker(source, self.config))
+            _start_as(self, walker(source, self.config, self.sizes))
         elif self.config.warm_start and run.has("explorer"):
             _start_as(self, Explorer.from_run(run))
 
 
-def walker(source: str, explorer: ExplorerConfig) -> "PPO":
+def walker(source: str, explorer: ExplorerConfig, sizes: dict[str, int]) -> "PPO":
     """The policy of a run or a shipped agent, provided that this explorer can start as it."""
     policy = PPO.from_run(source)
+    if any(policy.sizes[key] != sizes[key] for key in ("body_state", "action")):
+        raise InputError(f"explorer.start_from: {source} is the agent of another robot")
     if not policy.config.has_inputs_of(explorer) or policy.config.hidden != explorer.hidden:
         raise InputError(
             f"explorer.start_from: the policy of {source} does not have the explorer's inputs, "

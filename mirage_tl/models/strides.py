@@ -79,6 +79,8 @@ class StrideModels(StageModule):
         if hasattr(self, "places"):
             return
         position, length = run.load("trajectories").tensors["achieved_goal"], self.config.length
+        if position.shape[1] != 2:
+            raise InputError("bridges are laid in a plane: set imagination.inverse=false")
         self.register_buffer("corner", position.amin(0) - length)
         self.register_buffer("extent", position.amax(0) + length - self.corner)
         width, height = (self.extent / length).ceil().clamp(max=_MAX_SIDE).long().tolist()
@@ -116,8 +118,12 @@ class StrideModels(StageModule):
         """
         courses = torch.cat([courses, courses.flip(1)])
         heading = F.normalize(torch.gradient(courses, dim=1)[0], dim=-1)
-        ahead = courses + self.config.length * heading
-        checked = self.visited[self._cell(courses)] & ~self.visited[self._cell(ahead)]
+        # Not at the very edge: there the steps that left the data are missing, as if at a wall.
+        here, inside, ahead = (
+            self.visited[self._cell(courses + strides * self.config.length * heading)]
+            for strides in (0, 0.5, 1.25)
+        )
+        checked = here & inside & ~ahead
         checked[:, 0] = True
         progress = (self(courses[checked], heading[checked]) * heading[checked]).sum(-1)
         miss = (1 - progress / self.persistence).relu()

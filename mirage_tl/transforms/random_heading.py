@@ -6,7 +6,7 @@ from tensordict import TensorDictBase
 
 from mirage_tl.transforms.base import Observer, Values
 
-_NEAREST, _FARTHEST = 0.5, 3.0  # metres: the range that a planner's subgoals will span
+NEAREST, FARTHEST = 0.5, 3.0  # metres: the range that a planner's subgoals will span
 
 
 class RandomHeading(Observer):
@@ -18,7 +18,7 @@ class RandomHeading(Observer):
 
     def observe(self, inputs: TensorDictBase, last: Values) -> Values:
         position = inputs.get("achieved_goal").float()
-        distance = torch.empty_like(position[..., :1]).uniform_(_NEAREST, _FARTHEST)
+        distance = torch.empty_like(position[..., :1]).uniform_(NEAREST, FARTHEST)
         offset = self.scale * distance * F.normalize(torch.randn_like(position), dim=-1)
         if last:
             turning = torch.rand_like(distance) < 1 / self.mean_steps

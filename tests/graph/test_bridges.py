@@ -85,10 +85,11 @@ def test_a_one_way_route_gets_a_way_back():
 
 
 def test_the_ensemble_also_checks_other_imagined_edges():
-    graph = with_imagined(hairpin(), torch.tensor([[1, 1], [2, 6]]), torch.ones(2))
+    graph = graph_of([[0, 0], [1, 0], [2, 0], [1, 1], [9, 0]], [[0, 1]])
+    graph = with_imagined(graph, torch.tensor([[1, 1, 1], [2, 3, 4]]), torch.ones(3))
     checked = bridger().without_doubtful(graph)
     assert checked.edge_index.T[checked.imagined].tolist() == [[1, 2]]
-    assert checked.refused.tolist() == [[[1, 0], [1, 3]]]
+    assert checked.refused.tolist() == [[[1, 0], [1, 1]], [[1, 0], [9, 0]]]
 
 
 @pytest.mark.parametrize("method", ["random", "nearest"])

@@ -1,5 +1,6 @@
 title: Bridging three bands that are cut out of the data
 table: graph
+seeds: [1, 2, 3]
 overrides: [damage.kind=bands, evaluation.episodes=32]
 conditions:
   U, 2 m: []

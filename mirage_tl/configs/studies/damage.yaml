@@ -1,5 +1,6 @@
 title: Whole data, a planted edge, one-way data and random removal
 table: graph
+seeds: [1, 2, 3]
 overrides: [evaluation.episodes=32]
 conditions:  # each planted edge passes through a wall
   U: ["bridging.planted=[[-4, 3, -4, -3]]"]

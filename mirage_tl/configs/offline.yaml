@@ -1,0 +1,2 @@
+# mirage-tl run offline --data PATH --maze NAME: an agent from a dataset, with no simulator steps.
+policy: {offline: true}

@@ -1,0 +1,69 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from mirage_tl.cli import main
+from mirage_tl.config import EnvConfig
+from mirage_tl.errors import InputError
+from mirage_tl.presets import load_config
+
+ROWS = ("#####", "#..##", "#...#", "#####")
+GRID = [[1, 1, 1, 1, 1], [1, "r", 0, 1, 1], [1, "c", 0, "g", 1], [1, 1, 1, 1, 1]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join(ROWS),
+        "\n" + " \n".join(ROWS) + "\n\n\t\n",
+        json.dumps(GRID, indent="\t"),
+        json.dumps(ROWS),
+        "# My maze\n" + "".join(f"- {row}\n" for row in GRID),
+    ],
+)
+def test_a_maze_file_as_people_save_it(text, ending, encoding):
+    Path("my maze.txt").write_text(text, encoding, newline=ending)
+    assert EnvConfig(maze="my maze.txt").maze == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"####\n#..#\n###\n", "row 3 has 3 cells"),
+        (b"####\n#..#\n\n####\n", "row 3 has 0 cells"),
+        (b"######\n#..#.#\n######\n", "sealed off"),
+        (b"####\n#. #\n####\n", "row 2 has ' '"),
+        (b"", "1 to 32 rows"),
+        (b"#" * 33 + b"\n", "1 to 32 rows"),
+        (b"#" * 10**6, "this file is huge"),
+        (b"[[1, 1], [1, 2]]", "row 2 has '2'"),
+        (b"[[1, 1], [1", "not valid JSON or YAML"),
+        (b"maze: [[1]]", "a list of rows"),
+        (b"- ####\n- #..#\n", "row of text in quotes"),
+        ("####".encode("utf-16"), "UTF-8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_maze_file_is_named_with_its_fault(content, message, capsys):
+    Path("bad ${maze}.txt").write_bytes(content)
+    assert main(["run", "--maze", "bad ${maze}.txt", "--print-config"]) == 2
+    error = capsys.readouterr().err
+    assert "bad ${maze}.txt" in error
+    assert message in error
+
+
+def test_budgets_follow_the_area_and_lengths_the_cell_unless_they_are_given():
+    config = load_config("umaze", ["env.maze=large", "env.robot=point", "graph.clearance=2"])
+    assert (config.graph.nodes, config.collect.num_envs) == (46 * 25, 46 * 20)
+    assert (config.planner.lookahead, config.env.wall_thickness) == (1.75 / 4, 1)
+    assert config.graph.clearance == 2
+    assert load_config("umaze", ["env.maze=ogbench-giant", "graph.nodes=400"]).graph.nodes == 400
+    assert load_config("umaze").planner.lookahead == 1.75  # the defaults themselves are untouched
+
+
+def test_an_unknown_robot_is_named():
+    with pytest.raises(InputError, match="did you mean point"):
+        load_config("umaze", ["env.robot=pont"])

@@ -1,0 +1,95 @@
+import json
+import shutil
+from pathlib import Path
+
+import gymnasium
+import pytest
+from torchrl.envs import check_env_specs
+
+import mirage_tl
+from mirage_tl.cli import main
+from mirage_tl.errors import InputError
+
+PUCK = Path(__file__).parent.parent / "examples/puck.xml"
+POINT_MAZE = "gymnasium_robotics:PointMaze_UMaze-v3"
+
+
+def test_an_mjcf_robot_trains_and_its_agent_loads_without_the_file(tiny_command):
+    shutil.copy(PUCK, "my puck.xml")
+    assert (
+        main([*tiny_command, "env.robot={mjcf: my puck.xml, frame_skip: 3}", "--out", "run"]) == 0
+    )
+    Path("my puck.xml").unlink()
+    seen = {"observation": [0, 0], "achieved_goal": [4, 4], "desired_goal": [4, 0]}
+    assert mirage_tl.load("run").act(seen).shape == (2,)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('ctrlrange="-1 1"', 'ctrlrange="0 1"', "ctrlrange"),
+        ('axis="1 0 0"', 'axis="0 0 1"', "slide along x and y"),
+        ('pos="0 0 0.5"', 'pos="1 0 0.5"', "x = y = 0"),
+        ("</mujoco>", "", "XML"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_named(old, new, message):
+    Path("bad.xml").write_text(PUCK.read_text().replace(old, new))
+    with pytest.raises(InputError, match=f"(?s)bad.xml.*{message}"):
+        mirage_tl.make_env(robot={"mjcf": "bad.xml"})
+
+
+def test_a_gymnasium_goal_environment_goes_through_every_stage(tiny_command):
+    robot = f"env.robot={{gymnasium: '{POINT_MAZE}', cell_size: 1}}"
+    small = [
+        "explorer.rollout_steps=8",
+        "policy.rollout_steps=8",
+        "policy.steps=64",
+        "explorer.steps=64",
+    ]
+    assert main([*tiny_command, robot, *small, "collect.num_envs=8", "--out", "run"]) == 0
+    assert json.loads(Path("run/metrics.json").read_text())["episodes"] == 4
+    env = gymnasium.make(POINT_MAZE)
+    assert env.action_space.contains(mirage_tl.load("run").act(env.reset(seed=0)[0]))
+
+
+def test_a_wrapped_environment_pays_once_for_a_goal():
+    env = mirage_tl.make_env(
+        num_envs=2, robot={"gymnasium": POINT_MAZE, "goal_radius": 9}, device="cpu"
+    )
+    check_env_specs(env)
+    assert env.rollout(3)["next", "reward"][..., 0].tolist() == [[1, 0, 0]] * 2
+
+
+def test_an_environment_without_goals_is_refused():
+    with pytest.raises(InputError, match="Pendulum-v1 needs vectors"):
+        mirage_tl.make_env(robot={"gymnasium": "Pendulum-v1"})
+
+
+def test_the_point_mass_learns_its_maze_online_and_then_from_that_data_alone():
+    common = [
+        "smoke",
+        "env.robot=point",
+        "env.episode_steps=300",
+        "trainer.enable_progress_bar=false",
+    ]
+    common += [
+        "graph.nodes=150",
+        "imagination.forward=false",
+        "imagination.inverse=false",
+        "planner.bridge=none",
+    ]
+    assert main(["run", *common, "collect.steps=300", "--out", "online"]) == 0
+    offline = [
+        "policy.offline=true",
+        "policy.iql.steps=150",
+        "--data",
+        "online",
+        "--out",
+        "offline",
+    ]
+    assert main(["run", *common, *offline]) == 0
+    for name in ("online", "offline"):
+        metrics = json.loads(Path(name, "metrics.json").read_text())
+        assert metrics["any_goal"] > 0.85
+    assert metrics["env_steps"] == 0
