@@ -1,5 +1,6 @@
 """The stages of a run, in order."""
 
+import gc
 import glob
 import json
 import shutil
@@ -243,6 +244,7 @@ class _Pipeline:
                     build()
                 else:
                     _build_once(run, stage, build, shared)
+                gc.collect()  # a trainer's cycles would hold its copies of the data
             if stage == last:
                 return
 

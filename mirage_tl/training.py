@@ -144,11 +144,13 @@ def train_stage(run: Run, module_type: type[StageModule]) -> None:
         callbacks.append(_StageProgress(refresh_rate=1 if online else 25))
     logger = TensorBoardLogger(run.folder, name="logs", version=stage, default_hp_metric=False)
     trainer = Trainer(**flags, logger=logger, callbacks=callbacks, enable_checkpointing=False)
+    data = RunData(str(run.folder))
+    data.run = run  # it has the trajectories in memory already
     resume = checkpoint if checkpoint.is_file() else None
     if resume:
         load_tensors(resume)  # a clear error if it is damaged
     with suppress(SIGTERMException):  # it would end the process as if all had gone well
-        trainer.fit(module, RunData(str(run.folder)), ckpt_path=resume, weights_only=True)
+        trainer.fit(module, data, ckpt_path=resume, weights_only=True)
         save_module(run, module, stopwatch.seconds)
         checkpoint.unlink(missing_ok=True)
     if trainer.received_sigterm:

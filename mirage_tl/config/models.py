@@ -81,6 +81,7 @@ class InverseConfig(TrainingConfig):
 
 class StridesConfig(TrainingConfig):
     steps: Count = 600
+    """Optimiser steps. By default at least 23 for each floor cell."""
     batch_size: Count = 1024
     learning_rate: Positive = 1e-2
     hidden: Widths = [32, 32]

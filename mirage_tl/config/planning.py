@@ -65,7 +65,7 @@ class BridgingConfig(Section):
     """Of a bridge, in metres."""
     detour: Annotated[Positive, Field(ge=1)] = 2.0
     """Two nodes need a bridge if their route is this many times as long, and a metre more."""
-    max_doubt: Positive = 0.45
+    max_doubt: Positive = 0.5
     """The most that the ensemble's miss and disagreement may add up to. It is doubled for a bridge
     between nodes that have no route at all."""
     budget: Whole | None = None

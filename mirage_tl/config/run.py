@@ -27,7 +27,7 @@ from mirage_tl.settings import Count, Section, Seed, validated
 MAX_EPISODES = 2**14  # they are played at once, and their routes are kept
 
 
-_NODES_PER_CELL, _WORLDS_PER_CELL = 25, 20
+_NODES_PER_CELL, _WORLDS_PER_CELL, _STRIDE_STEPS_PER_CELL = 25, 20, 23
 _SERIAL_WORLDS, _SERIAL_ROLLOUT = 16, 256  # a Gymnasium environment's worlds take turns
 _LENGTHS = {
     "encoder": ("wavelength",),
@@ -102,6 +102,8 @@ class RunConfig(Section):
             learner.derive(progress_reward=_default(learner, "progress_reward") / env.scale)
         nodes = max(_default(self.graph, "nodes"), round(_NODES_PER_CELL * cells))
         self.graph.derive(nodes=min(nodes, MAX_NODES))
+        steps = max(_default(self.strides, "steps"), round(_STRIDE_STEPS_PER_CELL * cells))
+        self.strides.derive(steps=steps)
         worlds = max(_default(self.collect, "num_envs"), round(_WORLDS_PER_CELL * cells))
         self.collect.derive(num_envs=_SERIAL_WORLDS if env.gymnasium_id else worlds)
         if isinstance(env.robot, BodyConfig) and env.robot.sizes and env.robot.sizes[1] != 2:

@@ -26,6 +26,7 @@ from mirage_tl.graph.paths import shortest_paths
 _SECTORS = 24  # a node proposes to its nearest in each
 _SLACK = 5 / 3  # strides by which a route may exceed the detour
 _BODY = 1.7  # strides: proposals this near each other stand or fall together
+_WALL = 1.5  # the doubt of a typical one
 _OPENING = 4.0  # strides: about the width of a corridor's data
 _ALONGSIDE = 0.5  # the cosine between two bridges that leave by one opening
 _LAST_RESORT = 2.0  # times `max_doubt`
@@ -222,12 +223,15 @@ def _facing_pairs(graph: Data, wanted: Tensor, directed: bool) -> Tensor:
 
 
 def _pooled(graph: Data, pairs: Tensor, doubt: Tensor, radius: float) -> Tensor:
-    """The mean doubt of the proposals that run alongside each. Of hundreds, one is always lucky."""
+    """The mean doubt of the proposals that run alongside each, and of one that meets a wall.
+
+    Of hundreds, one is always lucky. A real opening is wide, and has many.
+    """
     ends = graph.pos[pairs.T]
     both_ways, doubts = torch.cat([ends, ends.flip(1)]).flatten(1), doubt.repeat(2)
     blocks = ends.flatten(1).split(_COURSES_AT_ONCE // 16)
     alongside = ((torch.cdist(block, both_ways) <= radius).float() for block in blocks)
-    return torch.cat([near @ doubts / near.sum(1) for near in alongside])
+    return torch.cat([(near @ doubts + _WALL) / (near.sum(1) + 1) for near in alongside])
 
 
 def _straight(nodes: Tensor, pairs: Tensor, points: int) -> Tensor:

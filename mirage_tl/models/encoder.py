@@ -14,6 +14,7 @@ from mirage_tl.models.networks import Normaliser, Waves, mlp
 from mirage_tl.runs import Run
 
 _CHUNK = 16_384  # rows encoded at once
+_ROWS_AT_ONCE = 2**19  # whose moments are summed, in double precision
 _PROBE_ROWS = 4096
 
 
@@ -95,8 +96,8 @@ class Encoder(StageModule):
 
     def prepare(self, run: Run) -> None:
         device = self.trainer.strategy.root_device
-        states = states_of(split(load_trajectories(run), validation=False))
-        self.standardise.to(device).update(states.to(device))
+        for rows in split(load_trajectories(run), validation=False).split(_ROWS_AT_ONCE):
+            self.standardise.to(device).update(states_of(rows).to(device))
 
     def sampler(self, run: Run, validation: bool) -> Sampler:
         trajectories = load_trajectories(run).to(self.device)
@@ -104,8 +105,10 @@ class Encoder(StageModule):
         states, actions = states_of(data), data["action"]
         windows = WindowSampler(data["episode"], length=1)
         if validation:  # the probe is fitted on training episodes, and scored on held-out ones
-            seen = states_of(split(trajectories, validation=False))
-            self._probe_states = [rows[:: 1 + len(rows) // _PROBE_ROWS] for rows in (seen, states)]
+            parts = split(trajectories, validation=False), data
+            self._probe_states = [
+                states_of(rows[:: 1 + len(rows) // _PROBE_ROWS]) for rows in parts
+            ]
 
         def draw() -> TensorDict:
             rows = windows.starts(self.config.batch_size)
