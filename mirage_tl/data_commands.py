@@ -1,16 +1,19 @@
-"""What `mirage-tl inspect`, `collect` and `graph` do."""
+"""What `mirage-tl inspect`, `collect` and `graph` do, and how `fit` takes a dataset."""
 
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from mirage_tl.config import RunConfig
-from mirage_tl.data.datasets import load_dataset, summarise_dataset
+from mirage_tl.data.datasets import is_our_own, load_dataset, summarise_dataset
 from mirage_tl.data.formats import MINARI_ID
 from mirage_tl.data.trajectories import load_trajectories
 from mirage_tl.errors import InputError
 from mirage_tl.evaluation.plots import draw_coverage, draw_graph
 from mirage_tl.pipeline import RUNS, default_folder, run_stages
-from mirage_tl.runs import Run
+from mirage_tl.runs import SHIPPED, Run
+from mirage_tl.settings import validated
 
 GRAPH_PICTURE = "graph.png"
 
@@ -40,6 +43,16 @@ def collect(config: RunConfig, name: str, folder: Path | None, dataset_id: str |
     run = run_stages(config, default_folder(name, config), last="trajectories")
     write_minari(load_trajectories(run), run.robot, folder, dataset_id)
     return folder
+
+
+def as_run(source: str) -> str:
+    """What `fit` reads: a dataset is first copied into a run folder of its own."""
+    if is_our_own(source) or (SHIPPED / source / "config.yaml").is_file():
+        return source
+    config = validated(RunConfig, {"data": source, "env": {"maze": None}})
+    RUNS.mkdir(exist_ok=True)
+    with FileLock(RUNS / ".data.lock"):  # every rank comes this way
+        return str(run_stages(config, default_folder("data", config), last="trajectories").folder)
 
 
 def make_graph(config: RunConfig, folder: Path) -> Run:

@@ -9,6 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from mirage_tl.artifacts import load_tensors
 from mirage_tl.data.module import RunData
+from mirage_tl.data_commands import as_run
 from mirage_tl.errors import InputError
 from mirage_tl.models.base import StageModule
 from mirage_tl.runs import STAGES, Run
@@ -51,6 +52,10 @@ class StageCLI(LightningCLI):
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's settings override the command line's, silently."""
+
+    def before_instantiate_classes(self) -> None:
+        data = self._get(self.config, "data")
+        data.path = as_run(data.path)
 
     def after_instantiate_classes(self) -> None:
         check_precision(self.trainer)

@@ -1,9 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 import torch
 from torchrl.envs import ClipTransform, TransformedEnv
 
 import mirage_tl
+from mirage_tl.cli import main
 from mirage_tl.config import EnvConfig
 from mirage_tl.errors import InputError
 from mirage_tl.evaluation.score import evaluate, summarise
@@ -99,3 +102,10 @@ def test_nothing_but_a_perceptron_stands_between_umaze_latents_latents_and_its_a
     agent = mirage_tl.load("umaze-latent")
     assert [type(each) for each in agent.make_transforms()] == [Planner, ClipTransform]
     assert type(agent.actor.module) is PolicyNetwork
+
+
+def test_the_shipped_giant_agent_solves_the_stock_tasks(capsys):
+    assert (
+        main(["eval", "ogbench-giant", "--backend", "gymnasium", "--episodes", "2", "--json"]) == 0
+    )
+    assert json.loads(capsys.readouterr().out)["success_by_task"] == [1, 1]

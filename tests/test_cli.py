@@ -191,7 +191,9 @@ def lightning(command, stage, data, *arguments):
     return [command, "--config", str(config), "--data.path", str(data), QUIET, *arguments]
 
 
-@pytest.mark.parametrize("stage", ["explorer", "encoder", "forward", "inverse", "policy"])
+@pytest.mark.parametrize(
+    "stage", ["explorer", "encoder", "forward", "inverse", "strides", "policy"]
+)
 def test_fit_validate_and_test_serve_every_module(stage, tiny_run, capsys):
     before = contents(tiny_run)
     short = ["--model.config.steps=4", "--model.config.batch_size=32"]
@@ -248,3 +250,14 @@ def test_a_run_is_found_again_under_another_releases_hash(run_copy, tiny_command
     folder = run_copy.rename("lightning_logs/smoke-seed0-0123abcd")
     assert main(tiny_command) == 0
     assert list(Path("lightning_logs").iterdir()) == [folder]
+
+
+def test_an_offline_policy_is_fitted_resumed_and_loaded(tiny_run):
+    fit = lightning("fit", "offline-policy", tiny_run, "--model.config.iql.steps=3")
+    assert main(fit) == 0
+    (checkpoint,) = Path("lightning_logs/version_0/checkpoints").glob("epoch*")
+    assert main([*fit, f"--ckpt_path={checkpoint}", "--trainer.max_epochs=2"]) == 0
+    first, second = (Run.open(f"lightning_logs/version_{n}/run").load("policy") for n in (0, 1))
+    assert not torch.equal(*(each.tensors["mean.layers.0.weight"] for each in (first, second)))
+    assert main(["eval", "lightning_logs/version_1/run", "--episodes", "2"]) == 0
+    assert main(lightning("fit", "policy", tiny_run, "--model.config.offline=true")) == 2

@@ -25,8 +25,11 @@ def test_python_examples(code, capsys):
 
 
 def test_command_examples():
-    Path("configs").symlink_to(ROOT / "configs")
-    commands = "".join(blocks("sh", "docs/usage.md", "docs/variants.md")).splitlines()
+    for folder in ("configs", "examples"):
+        Path(folder).symlink_to(ROOT / folder)
+    commands = "".join(
+        blocks("sh", "docs/usage.md", "docs/variants.md", "docs/data.md")
+    ).splitlines()
     commands.remove("mirage-tl run umaze --seed 1")  # the full recipe
     assert len(commands) >= 7
     for command in commands:

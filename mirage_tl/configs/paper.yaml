@@ -1,5 +1,5 @@
 # The paper's protocol, for a GPU. Alone it is Table 1's best row: `run ROW --recipe paper` gives
-# the others. The paper's data is Minari's D4RL/antmaze/umaze-v1; this explores as many steps.
+# the others. The paper's data is `--data D4RL/antmaze/umaze-v1`; this explores as many steps.
 collect: {num_envs: 1000, steps: 1000}
 encoder:
   steps: 100000

@@ -36,7 +36,7 @@ class RunData(LightningDataModule):
     """Feeds a stage's module the batches that it asks for, from a run's earlier artifacts.
 
     Args:
-        path: A run folder or, for the encoder, a trajectories file.
+        path: A run folder. For the encoder, `fit` also takes any dataset.
     """
 
     def __init__(self, path: str) -> None:

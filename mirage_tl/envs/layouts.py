@@ -1,6 +1,7 @@
 """The benchmarks' mazes, and reading a maze from a file or a nested list."""
 
 import re
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,12 @@ def read_layout(path: Path) -> tuple[str, ...]:
         raise InputError(f"it is not valid JSON or YAML: {error}") from None
 
 
+def _mark(cell: Any) -> str:
+    if not isinstance(cell, Hashable):  # aliases can make its text gigabytes long
+        return "a list"
+    return {0: "0", 1: "1"}.get(cell, str(cell))  # 1.0 and true are 1 too
+
+
 def rows_of(grid: Any) -> tuple[str, ...]:
     """The rows of a list whose items are rows of text, or lists of Gymnasium-Robotics' marks."""
     if not isinstance(grid, list | tuple):
@@ -84,7 +91,7 @@ def rows_of(grid: Any) -> tuple[str, ...]:
         if not isinstance(row, str | list | tuple):
             raise InputError(f"maze row {number} is neither a list nor a row of text in quotes")
         if not isinstance(row, str):
-            marks = [str(cell) if isinstance(cell, int | str) else "?" for cell in row]
+            marks = list(map(_mark, row))
             if stray := set(marks) - _CELLS.keys():
                 raise InputError(
                     f"maze row {number} has {min(stray)!r}: 1 is a wall. 0, r, g and c are floor"

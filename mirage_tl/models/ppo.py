@@ -129,6 +129,8 @@ class PPO(Learner):
             self.representation = Representation(run)
 
     def prepare(self, run: Run) -> None:
+        if self.config.offline:
+            raise InputError("an offline policy is fitted by configs/offline-policy.yaml")
         if self.config.starts_from(run.config.explorer) and run.has("explorer"):
             _start_as(self, Explorer.from_run(run))
         if self.config.imitation:

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from minari.data_collector import EpisodeBuffer
 
+import mirage_tl
 from mirage_tl import load_dataset, load_graph
 from mirage_tl.cli import main
 from mirage_tl.config import EnvConfig
@@ -274,3 +275,10 @@ def test_stock_minari_opens_what_collect_writes(tiny_command, tiny_run):
     np.testing.assert_array_equal(dataset[0].actions, first["action"][:-1])
     assert "mine/umaze-v0" in minari.list_local_datasets()
     assert main(command) == 2  # it never writes over a dataset
+
+
+def test_fit_takes_a_dataset():
+    config = Path(mirage_tl.__file__).parent / "configs/encoder.yaml"
+    data = ["--data.path", save("a.npz", flat_arrays()), "--model.config.steps", "2"]
+    assert main(["fit", "--config", str(config), *data]) == 0
+    assert Run.open("lightning_logs/version_0/run").has("encoder")

@@ -21,6 +21,7 @@ GRID = [[1, 1, 1, 1, 1], [1, "r", 0, 1, 1], [1, "c", 0, "g", 1], [1, 1, 1, 1, 1]
         "\n" + " \n".join(ROWS) + "\n\n\t\n",
         json.dumps(GRID, indent="\t"),
         json.dumps(ROWS),
+        json.dumps(GRID).replace("1", "1.0"),
         "# My maze\n" + "".join(f"- {row}\n" for row in GRID),
     ],
 )

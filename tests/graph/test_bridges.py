@@ -49,27 +49,27 @@ def bridger(models=None, directed=False, **settings):
 
 
 def test_a_gap_gets_new_nodes_and_a_wall_does_not():
+    """A lone proposal's doubt is pooled with a wall's: (0.25 + 1.5) / 2."""
     graph = bridger()(hairpin())
     assert graph.pos[7:].tolist() == [[x / 2, 0] for x in range(3, 10)]
     assert torch.equal(graph.x[7:], -graph.pos[7:])
     assert graph.bridge.tolist() == [0] * 7 + [1] * 7
     start, end = graph.pos[graph.edge_index[:, graph.imagined]]
-    torch.testing.assert_close(graph.edge_weight[graph.imagined], 1.25 * (end - start).norm(dim=-1))
+    torch.testing.assert_close(
+        graph.edge_weight[graph.imagined], 1.875 * (end - start).norm(dim=-1)
+    )
     assert len(graph.edge_index.unique(dim=1).T) == graph.num_edges
     assert [[1, 0], [1, 3]] in graph.refused.tolist()
     assert (graph.refused[:, 0, 1] != graph.refused[:, 1, 1]).all()
 
 
 @pytest.mark.parametrize(
-    ("models", "bridges"),
-    [(Models(0.8), 1), (Models(1.0), 0), (Models(0.25, 0.8), 1), (Models(0.25, 0.25), 3)],
-    ids=["a last resort", "too doubtful", "a doubtful shortcut", "sure shortcuts"],
+    ("max_doubt", "bridges"),
+    [(0.4, 0), (0.5, 1), (0.9, 3)],
+    ids=["none", "a last resort alone", "shortcuts too"],
 )
-def test_doubt_is_borne_only_where_there_is_no_route(models, bridges):
-    graph = hairpin()
-    if models.floor < models.wall < 1:
-        graph = bridger()(graph)  # so that the wall would only be a shortcut
-    assert count_bridges(bridger(models)(graph)) == bridges
+def test_more_doubt_is_borne_where_there_is_no_route(max_doubt, bridges):
+    assert count_bridges(bridger(Models(wall=0.25), max_doubt=max_doubt)(hairpin())) == bridges
 
 
 def test_a_whole_graph_is_left_as_it_is():

@@ -53,6 +53,14 @@ def test_a_stalled_world_drops_the_subgoal_and_goes_round(planted, walk, mode):
     assert 10 < successes.sum() < 50
 
 
+def test_one_world_with_no_batch_stalls_and_replans_as_a_batch_of_one(planted):
+    state = TensorDict(achieved_goal=torch.tensor([-4, 2.6]), desired_goal=torch.tensor(BOTTOM))
+    state["observation"], alone, batched = torch.zeros(27), watching(planted), watching(planted)
+    aims = [alone._call(state.copy())["subgoal"] for _ in range(13)]
+    assert aims[0][1] < 0 < aims[-1][1]
+    assert all(torch.equal(aim, batched._call(state[None])["subgoal"][0]) for aim in aims)
+
+
 def test_without_a_watch_it_stays_at_the_wall(planted, walk):
     planner = Planner(Encoder.from_run("umaze"), planted, PlannerConfig())
     assert walk(planner, [TOP], [BOTTOM], 40)[:, 0, 1].min() > 2
