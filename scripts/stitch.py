@@ -30,14 +30,14 @@ def main() -> None:
     torch.manual_seed(options.seed)
 
     agent, run = mirage_tl.load("ogbench-giant"), Run.open("ogbench-giant")
-    run.config.env.maze = "ogbench-medium"
+    run.config.env.maze, run.config.planner.source = "ogbench-medium", "motion"
     maze = mirage_tl.make_env("ogbench-medium", options.episodes, backend="mujoco")
     cells, passages = map(torch.from_numpy, maze.config.layout.passages())
     cells = cells.float()
     apart = shortest_paths(passages, torch.ones(passages.shape[1]), len(cells))[0]
 
     env = TransformedEnv(
-        maze, Compose(Planner.from_run(run, source="motion"), BodyFrame(run.robot))
+        maze, Compose(Planner.from_run(run), BodyFrame(run.robot))
     )
     state = env.reset()
     reach = apart[nearest(state["achieved_goal"], cells)]
