@@ -36,9 +36,7 @@ def main() -> None:
     cells = cells.float()
     apart = shortest_paths(passages, torch.ones(passages.shape[1]), len(cells))[0]
 
-    env = TransformedEnv(
-        maze, Compose(Planner.from_run(run), BodyFrame(run.robot))
-    )
+    env = TransformedEnv(maze, Compose(Planner.from_run(run), BodyFrame(run.robot)))
     state = env.reset()
     reach = apart[nearest(state["achieved_goal"], cells)]
     goals = cells[torch.multinomial(((reach > 0) & (reach <= CELLS)).float(), 1)[:, 0]]

@@ -36,7 +36,8 @@ class Goals(gymnasium.Wrapper):
         self.sizes = tuple(boxes[number].shape[0] for number in (0, 1, 3))
         self.action_space = spaces.Box(-1, 1, (self.sizes[2],))
         floats = {key: spaces.Box(-np.inf, np.inf, seen[key].shape) for key in _KEYS}
-        self.observation_space = spaces.Dict({**floats, "diverged": spaces.MultiBinary(1)})
+        flag = spaces.Box(0, 1, (1,), np.bool)  # type: ignore[arg-type]
+        self.observation_space = spaces.Dict({**floats, "diverged": flag})
 
     def reset(self, **options: Any) -> Any:
         self._paid = None

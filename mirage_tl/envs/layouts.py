@@ -1,7 +1,6 @@
 """The benchmarks' mazes, and reading a maze from a file or a nested list."""
 
 import re
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +76,7 @@ def read_layout(path: Path) -> tuple[str, ...]:
 
 
 def _mark(cell: Any) -> str:
-    if not isinstance(cell, Hashable):  # aliases can make its text gigabytes long
+    if isinstance(cell, list | tuple | dict):  # aliases can make its text gigabytes long
         return "a list"
     return {0: "0", 1: "1"}.get(cell, str(cell))  # 1.0 and true are 1 too
 
