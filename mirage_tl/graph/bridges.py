@@ -30,8 +30,8 @@ _WALL = 1.5  # the doubt of a typical one
 _OPENING = 4.0  # strides: about the width of a corridor's data
 _ALONGSIDE = 0.5  # the cosine between two bridges that leave by one opening
 _LAST_RESORT = 2.0  # times `max_doubt`
-_RAMP = 3.0  # strides
-_HOP = 4.0  # strides
+_RAMP = 3.0  # strides: a new node is joined to all that are this near
+_HOP = 4.0  # strides: narrower than a wall and the body that it keeps away
 _CHECKS_PER_STRIDE = 3
 _COURSES_AT_ONCE = 4096
 
@@ -175,7 +175,9 @@ class Bridger:
         turned = start[1] & end[0] & (not self.costs.directed)
         length = (ends[0] - ends[1]).norm(dim=-1)
         eligible = eligible & (length <= length[pair] + self.stride)
-        peers = (eligible & ((start[0] & end[1]) | turned)).nonzero()[:, 0]
+        eligible &= (start[0] & end[1]) | turned
+        eligible[pair] = True  # two nodes at one position have no heading, even beside themselves
+        peers = eligible.nonzero()[:, 0]
         ends = torch.where(turned[:, None], ends.flip(0), ends)[:, peers]
         middle = (ends.amax(1, keepdim=True) + ends.amin(1, keepdim=True)) / 2
         return int(peers[(ends - middle).square().sum((0, 2)).argmin()])

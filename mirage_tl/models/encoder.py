@@ -92,7 +92,10 @@ class Encoder(StageModule):
     def encode_trajectories(self, trajectories: TensorDict, masked: bool) -> Tensor:
         """[rows, latent], in bounded memory."""
         flag = torch.tensor(masked, device=trajectories["action"].device)
-        return torch.cat([self(states_of(rows), flag) for rows in trajectories.split(_CHUNK)])
+        latents = trajectories["action"].new_empty(len(trajectories), self.config.latent_size)
+        for rows, out in zip(trajectories.split(_CHUNK), latents.split(_CHUNK), strict=True):
+            out.copy_(self(states_of(rows), flag))
+        return latents
 
     def prepare(self, run: Run) -> None:
         device = self.trainer.strategy.root_device

@@ -79,6 +79,11 @@ def test_a_whole_graph_is_left_as_it_is():
     assert "bridge" not in bridged
 
 
+def test_two_nodes_at_one_position_are_joined():
+    graph = graph_of([[0, 0], [1, 0], [1, 0], [2, 0]], [[0, 1], [2, 3]])
+    assert count_bridges(bridger(max_doubt=1)(graph)) == 1
+
+
 def test_a_one_way_route_gets_a_way_back():
     graph = bridger(directed=True)(graph_of([[0, 0], [0.5, 0], [1, 0]], [[0, 1], [1, 2]], True))
     assert sorted(graph.edge_index.T[graph.imagined].tolist()) == [[1, 0], [2, 1]]
