@@ -139,4 +139,4 @@ def test_a_graph_table_gives_each_seed_where_they_differ():
     seeds = {0: outcome(4, 0.5), 1: outcome(0, None), 2: outcome(8, 1.0)}
     results = Results(title="T", rows={"r": Row(config="", published=None, seeds=seeds)})
     write_tables(results, Path("t.json"), "graph")
-    assert "| 4 (4, 0, 8) | 75.0% (50, -, 100) |  | 100.0% |" in Path("t.md").read_text()
+    assert "| 4 (4, 0, 8) | 75.0% (50, -, 100) |  |  | 100.0% |" in Path("t.md").read_text()

@@ -32,13 +32,12 @@ def score_graph(
 ) -> dict[str, float | None]:
     """`locate` gives the planner's nodes for [n, 2] positions. A share of nothing is None.
 
-    An imagined edge is false if any edge of its bridge crosses a wall, and false edges count
-    towards neither `recall` nor `connected`.
+    An imagined edge that crosses a wall counts towards neither `recall` nor `connected`. Most
+    edges of a bridge through a wall lie on the floor, so `strict_precision` faults them all.
     """
     label = crossings(graph)
     through = graph.imagined & crosses_wall(graph.pos[graph.edge_index.T], env)
-    false = graph.imagined & torch.isin(label, label[through])
-    true = keep_edges(graph, ~false)
+    true = keep_edges(graph, ~through)
 
     cells, passages = (torch.from_numpy(part) for part in env.layout.passages())
     side = torch.linspace(-env.layout.jitter, env.layout.jitter, _POINTS_PER_SIDE)
@@ -49,7 +48,8 @@ def score_graph(
     found = _lengths(true, nearest(cells.float(), true.pos))[*passages] <= _SHORT * env.cell_size
     return {
         "imagined_edges": int(graph.imagined.sum()),
-        "precision": _share(~false[graph.imagined]),
+        "precision": _share(~through[graph.imagined]),
+        "strict_precision": _share(~torch.isin(label, label[through])[graph.imagined]),
         "recall": _share(found[lost]),
         "connected": _share(_lengths(true, locate(points)).isfinite()),
     }

@@ -18,7 +18,7 @@ from mirage_tl.settings import Section
 Kind = Literal["goals", "graph"]
 
 _CURVE_POINTS = 20
-_GRAPH_SCORES = ("precision", "recall", "connected")
+_GRAPH_SCORES = ("precision", "strict_precision", "recall", "connected")
 
 
 class Outcome(Section):
@@ -74,7 +74,7 @@ def write_tables(results: Results, path: Path, kind: Kind = "goals") -> None:
     """Writes the table and, with `goals`, the curves beside the results' own file."""
     header = ["", "goals", "each seed"]
     if kind == "graph":
-        header += ["imagined edges", *_GRAPH_SCORES]
+        header += ["imagined edges", *(name.replace("_", " ") for name in _GRAPH_SCORES)]
         rows = [_cells(label, row)[:3] + _graph_cells(row) for label, row in results.rows.items()]
         notes = [
             "there is one seed. The graph's scores are means, with each seed's where they differ."

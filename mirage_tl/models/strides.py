@@ -33,6 +33,7 @@ _UNFOLLOWED = 0.3  # the share of samples whose first stride is turned at random
 _BENDS = 2  # sine waves that make up a route's sideways course
 _NEARBY = 2.0  # strides
 _LONG = 4.0  # strides: a longer route swerves no further
+_MAX_SWERVE = 0.5  # strides: less than a body keeps between itself and a wall
 _ROUTES = 8192
 _MAX_HOPS = 16
 _STRAIGHT = 0.3  # a route that swerves by more of its span goes round a corner
@@ -155,7 +156,9 @@ class StrideModels(StageModule):
         """[n, points, 2]: a course from end to end for [2, n] pairs of [nodes, 2] positions."""
         ends, shares = nodes[pairs.T], torch.linspace(0, 1, points).to(nodes)
         span = ends[:, 1:] - ends[:, :1]
-        swerve = self.config.length * self._swerve(ends, self.surroundings(nodes)[pairs.T], shares)
+        swerve = self._swerve(ends, self.surroundings(nodes)[pairs.T], shares)
+        # No observed route sets out from the data's edge into nothing, so this is a wild guess.
+        swerve = self.config.length * _MAX_SWERVE * (swerve / _MAX_SWERVE).tanh()
         left = sideways(F.normalize(span, dim=-1))
         return ends[:, :1] + shares[:, None] * span + swerve[..., None] * left
 

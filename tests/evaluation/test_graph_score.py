@@ -39,7 +39,8 @@ def test_a_u_with_one_gap_mended_and_one_bridged_through_the_wall():
     observed = keep_edges(graph, ~graph.imagined)
     assert score_graph(graph, observed, EnvConfig(), lambda points: nearest(points, pos[:7])) == {
         "imagined_edges": 6,
-        "precision": pytest.approx(1 / 3),
+        "precision": pytest.approx(2 / 3),
+        "strict_precision": pytest.approx(1 / 3),
         "recall": 0.5,
         "connected": pytest.approx((5**2 + 2**2) / 7**2),
     }

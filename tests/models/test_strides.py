@@ -29,6 +29,14 @@ def test_a_course_mirrors_with_its_surroundings():
     torch.testing.assert_close(models.propose(nodes * mirror, pairs, 7), course * mirror)
 
 
+def test_a_course_never_strays_more_than_half_a_stride():
+    models, nodes = StrideModels(StridesConfig(), {}), torch.rand(30, 2) * 4
+    nodes[0, 1] = nodes[1, 1] = 0
+    models.inverse[-1].weight.data *= 1e4
+    strays = models.propose(nodes, torch.tensor([[0], [1]]), 9)[..., 1].abs().max()
+    assert strays == pytest.approx(0.3, abs=0.01)
+
+
 def trained(trajectories, *overrides):
     quiet = ["trainer.enable_progress_bar=false", "strides.steps=300"]
     run = Run(Path(), load_config("umaze", [*quiet, "graph.nodes=150", *overrides]))
@@ -52,7 +60,7 @@ def test_they_tell_a_wide_gap_from_a_wall_where_nearness_cannot(wandering):
 
     checked = score("checked")
     assert (checked["precision"], checked["recall"], checked["connected"]) == (1, 1, 1)
-    assert score("nearest")["precision"] < 0.8
+    assert score("nearest")["strict_precision"] < 0.8
 
 
 def test_a_heading_that_no_data_took_leads_nowhere(wandering):
