@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torchrl.envs import Compose
 
 from mirage_tl.errors import InputError
+from mirage_tl.models.l3p import L3P
 from mirage_tl.models.ppo import PPO
 from mirage_tl.runs import Run
 
@@ -23,7 +24,8 @@ class Agent:
     def __init__(self, run: Run, device: torch.device | str = "cpu") -> None:
         self.run = run = run.refreshed()
         self.device = torch.device(device)
-        self._policy = PPO.from_run(run).to(self.device)
+        learner = L3P if run.config.method == "l3p" else PPO
+        self._policy: L3P | PPO = learner.from_run(run).to(self.device)
         self.actor = self._policy.deterministic_actor()
         self._transforms = self.make_transforms()
         self._previous: TensorDict | None = None

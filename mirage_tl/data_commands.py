@@ -12,6 +12,7 @@ from mirage_tl.data.trajectories import load_trajectories
 from mirage_tl.errors import InputError
 from mirage_tl.evaluation.plots import draw_coverage, draw_graph
 from mirage_tl.pipeline import RUNS, default_folder, run_stages
+from mirage_tl.presets import PRESETS
 from mirage_tl.runs import SHIPPED, Run
 from mirage_tl.settings import validated
 
@@ -47,7 +48,7 @@ def collect(config: RunConfig, name: str, folder: Path | None, dataset_id: str |
 
 def as_run(source: str) -> str:
     """What `fit` reads: a dataset is first copied into a run folder of its own."""
-    if is_our_own(source) or (SHIPPED / source / "config.yaml").is_file():
+    if is_our_own(source) or (SHIPPED / source / "config.yaml").is_file() or source in PRESETS:
         return source
     config = validated(RunConfig, {"data": source, "env": {"maze": None}})
     RUNS.mkdir(exist_ok=True)

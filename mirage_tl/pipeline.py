@@ -34,13 +34,13 @@ from mirage_tl.models.base import StageModule
 from mirage_tl.models.encoder import Encoder
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.models.inverse import InverseModel
+from mirage_tl.models.l3p import L3P
 from mirage_tl.models.offline import OfflinePolicy
 from mirage_tl.models.ppo import PPO, Explorer, walker
 from mirage_tl.models.strides import StrideModels
 from mirage_tl.practice import practise
 from mirage_tl.runs import STAGES, Run, as_begun, needed_stages
 from mirage_tl.training import Stopwatch, check_trainer_flags, train_stage
-from mirage_tl.transforms import Planner
 
 RUNS = Path("lightning_logs")
 METRICS, PICTURE = "metrics.json", "routes.png"
@@ -124,7 +124,7 @@ def _keep_copy(run: Run, tensors: dict[str, Tensor]) -> None:
 def _can_share(stage: str, config: RunConfig) -> bool:
     """A policy and its practice are a run's own. A user's path may hold anything."""
     given = stage == "explorer" and config.explorer.start_from is not None
-    return stage not in ("policy", "feedback") and not given and isinstance(config.env.robot, str)
+    return stage not in ("l3p", "policy", "feedback") and not given and isinstance(config.env.robot, str)
 
 
 def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -> None:
@@ -190,9 +190,10 @@ def _check_same_run(run: Run) -> None:
                 f"{run.files[missing[0]]} is missing, but {run.files[stage].name} was built from "
                 "it: put it back, or delete the later stages too"
             )
-    if "policy" not in done and (run.folder / METRICS).is_file():
+    actor = "l3p" if run.config.method == "l3p" else "policy"
+    if actor not in done and (run.folder / METRICS).is_file():
         raise InputError(
-            f"{run.files['policy']} is missing, but {METRICS} holds its score: put it back, or "
+            f"{run.files[actor]} is missing, but {METRICS} holds its score: put it back, or "
             f"delete {METRICS} too"
         )
 
@@ -230,6 +231,7 @@ class _Pipeline:
             "inverse": train(InverseModel),
             "strides": train(StrideModels),
             "imagination": partial(self.make_graph, "imagination", imagined_graph),
+            "l3p": train(L3P),
             "policy": train(OfflinePolicy if self.run.config.policy.offline else PPO),
             "feedback": self.practise,
         }
@@ -277,10 +279,10 @@ class _Pipeline:
             self.progress,
         )
         metrics = summarise(episodes)
-        graph = agent.run.graph() if config.planner.uses_graph else None
-        if graph is not None and config.env.maze is not None:
+        graph = agent.run.graph() if config.has_graph else None
+        if config.planner.uses_graph and config.env.maze is not None:
             observed = graph_from_tensors(run.load("graph").tensors)
-            locate = Planner.from_run(agent.run).locate
+            locate = agent.make_transforms()[0].locate
             metrics["graph"] = score_graph(graph, observed, config.env, locate)
         draw_run(run.folder / PICTURE, config.env, graph, episodes, headline(metrics))
         artifacts = [run.load(stage) for stage in STAGES if run.has(stage)]

@@ -18,11 +18,12 @@ from mirage_tl.envs.robots import robot_of
 from mirage_tl.errors import InputError, suggestion
 from mirage_tl.graph.build import graph_from_tensors
 from mirage_tl.models.view import View
-from mirage_tl.presets import load_config, read_settings, to_yaml
+from mirage_tl.presets import PRESETS, load_config, read_settings, to_yaml
 from mirage_tl.settings import validated
 
 SHIPPED = Path(__file__).parent / "agents"
 REFRESHED = "representation.own_"  # in a policy's tensors, starts the end-to-end copy of a stage
+LANDMARK_GRAPH = "graph."  # in L3P's tensors, starts those of its graph
 
 # The stages in order. For each: the settings that shape it, and the stages that it reads.
 STAGES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
@@ -37,9 +38,10 @@ STAGES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
         ("imagination", "bridging", "planner.source"),
         ("encoder", "graph", "forward", "inverse", "strides"),
     ),
+    "l3p": (("method", "env", "l3p", "planner"), ("explorer",)),
     "policy": (
         ("env", "planner", "policy", "feedback.when", "feedback.patience"),
-        ("explorer", "encoder", "forward", "inverse", "imagination"),
+        ("explorer", "encoder", "forward", "inverse", "imagination", "l3p"),
     ),
     "feedback": (("feedback",), ("encoder", "strides", "imagination", "policy")),
 }
@@ -48,16 +50,19 @@ _LIBRARIES = ("mirage-tl", "torch", "lightning", "torchrl", "mujoco", "mujoco-wa
 
 def needed_stages(config: RunConfig) -> list[str]:
     """The stages whose artifacts a config's agent is built from, in order."""
+    if config.method == "l3p":
+        return ["l3p"]
     planner, policy = config.planner, config.policy
-    encoder = planner.source != "none" or policy.sees_latents or policy.offline
+    encoder = planner.source not in ("none", "landmarks") or policy.sees_latents or policy.offline
     teaches = policy.imitation > 0 or policy.starts_from(config.explorer)
     given = config.explorer.start_from is not None
     needed = {
-        "explorer": (encoder or teaches) if config.data is None else (given and teaches),
+        "explorer": (encoder or teaches or config.trains_l3p) if config.data is None else (given and teaches),
         **dict.fromkeys(("trajectories", "encoder"), encoder),
         **dict.fromkeys(("graph", "imagination"), planner.uses_graph),
         **{model: config.uses(model) for model in ("forward", "inverse")},
         "strides": config.builds_bridges,
+        "l3p": config.trains_l3p,
         "policy": True,
         "feedback": planner.uses_graph and config.feedback.rounds > 0,
     }
@@ -77,6 +82,10 @@ def as_begun(config: RunConfig, folder: Path) -> RunConfig:
     config.bridging.derive(method="paper")
     config.fit_to(config.env, cells=0)  # its budgets did not follow the maze
     return config
+
+
+def _within(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
 class Run:
@@ -107,8 +116,10 @@ class Run:
 
     @classmethod
     def open_data(cls, source: str | Path) -> "Run":
-        """As `open`, or a lone trajectories file seen as a run that has nothing else."""
+        """As `open`, or a preset or a lone trajectories file, as a run that has nothing else."""
         path = Path(source).expanduser()
+        if source in PRESETS and not (path.exists() or (SHIPPED / path).exists()):
+            return cls(path, load_config(source))
         if path.is_dir() or not (path.is_file() or path.suffix):
             return cls.open(source)
         settings = Artifact.load(path, "trajectories").settings
@@ -180,14 +191,15 @@ class Run:
         run, trained = self, self.config.policy.end_to_end and self.has("policy")
         tensors = self.load("policy").tensors if trained else {}
         for stage in STAGES:
-            prefix = f"{REFRESHED}{stage}."
-            own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+            own = _within(tensors, f"{REFRESHED}{stage}.")
             run = run.with_tensors(stage, own) if own else run
         return run
 
     def graph(self) -> Data:
         """The latent graph, as the last stage that has run left it."""
-        if not (planner := self.config.planner).uses_graph:
+        if (planner := self.config.planner).source == "landmarks":
+            return graph_from_tensors(_within(self.load("l3p").tensors, LANDMARK_GRAPH))
+        if not planner.uses_graph:
             raise InputError(f"{self.folder} has no graph: its planner.source is {planner.source}")
         stage = "imagination" if self.has("imagination") or self.has("policy") else "graph"
         return graph_from_tensors(self.load("feedback" if self.has("feedback") else stage).tensors)

@@ -136,9 +136,8 @@ def train_stage(run: Run, module_type: type[StageModule]) -> None:
     module = module_type(getattr(run.config, stage), run.sizes)
     checkpoint = run.folder / "checkpoints" / f"{stage}.ckpt"
     callbacks = [stopwatch, Checkpointer(checkpoint)]
-    # A policy's own rollouts show how it is doing, and the run scores it afterwards.
-    online = not module.automatic_optimization
-    validation = {"limit_val_batches": 0} if online else {"val_check_interval": 0.25}
+    online, share = not module.automatic_optimization, module.validation_share
+    validation = {"val_check_interval": share} if share else {"limit_val_batches": 0}
     flags = TRAINER_DEFAULTS | validation | run.config.trainer
     if flags.get("enable_progress_bar") is not False:
         callbacks.append(_StageProgress(refresh_rate=1 if online else 25))

@@ -9,6 +9,7 @@ from mirage_tl.config.data import (
     EnvConfig,
     ViewConfig,
 )
+from mirage_tl.config.l3p import L3PConfig
 from mirage_tl.config.learners import ExplorerConfig, LearnerConfig, PolicyConfig
 from mirage_tl.config.models import (
     EncoderConfig,
@@ -44,6 +45,7 @@ __all__ = [
     "GraphConfig",
     "ImaginationConfig",
     "InverseConfig",
+    "L3PConfig",
     "LearnerConfig",
     "PlannerConfig",
     "PolicyConfig",

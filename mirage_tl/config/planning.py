@@ -81,11 +81,12 @@ class BridgingConfig(Section):
 
 
 class PlannerConfig(Section):
-    source: Literal["graph", "forward", "inverse", "motion", "none"] = "graph"
+    source: Literal["graph", "forward", "inverse", "landmarks", "motion", "none"] = "graph"
     """Subgoals come from the learned graph with both world models or with one of them, from
-    motion planning on the true maze, or from nowhere."""
-    mode: Literal["lookahead", "threshold"] = "lookahead"
-    """Aim a fixed way along the route at every step, or hold each subgoal (Algorithm 1)."""
+    L3P's landmarks, from motion planning on the true maze, or from nowhere."""
+    mode: Literal["lookahead", "threshold", "commit"] = "lookahead"
+    """Choose a subgoal at every step, hold it until it is reached (Algorithm 1), or hold it for the
+    steps that it should take and then bar it. That is L3P's rule, and the default for landmarks."""
     lookahead: Positive = 1.75
     """Metres along the route to the subgoal."""
     threshold: Positive = 0.25
@@ -96,10 +97,27 @@ class PlannerConfig(Section):
     """What an agent's planner rolls through the forward model to bridge a gap."""
     max_subgoals: Count | None = None
     """In threshold mode, aim at the goal after this many subgoals."""
+    pace: Positive = 0.25
+    """Metres a step, from which `commit` mode predicts the steps on a graph that lacks them."""
+    cutoff: Positive | None = 40.0
+    """κ: landmarks are joined, and chosen, only within this many steps."""
+    direct: Weight = 10.0
+    """Among landmarks, a goal within this many steps is aimed at with no search."""
+    temperature: Positive = 1.1
+    """τ, of the soft Floyd search."""
 
     @property
     def uses_graph(self) -> bool:
-        return self.source not in ("motion", "none")
+        """Whether it needs MIRAGE's graph."""
+        return self.source not in ("landmarks", "motion", "none")
+
+    @model_validator(mode="after")
+    def _landmarks_commit(self) -> Self:
+        if self.source == "landmarks":
+            self.derive(mode="commit")
+            if self.mode == "threshold":
+                raise ValueError("landmarks have no threshold mode: choose commit or lookahead")
+        return self
 
     @model_validator(mode="after")
     def _bridges_with_its_own_model(self) -> Self:

@@ -1,6 +1,6 @@
 """A whole run's settings, and the rules that join its sections."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,6 +12,7 @@ from mirage_tl.config.data import (
     EnvConfig,
     ViewConfig,
 )
+from mirage_tl.config.l3p import L3PConfig
 from mirage_tl.config.learners import ExplorerConfig, PolicyConfig
 from mirage_tl.config.models import EncoderConfig, ForwardConfig, InverseConfig, StridesConfig
 from mirage_tl.config.planning import (
@@ -22,7 +23,7 @@ from mirage_tl.config.planning import (
     ImaginationConfig,
     PlannerConfig,
 )
-from mirage_tl.settings import Count, Section, Seed, validated
+from mirage_tl.settings import Count, Fraction, Section, Seed, validated
 
 MAX_EPISODES = 2**14  # they are played at once, and their routes are kept
 
@@ -34,7 +35,8 @@ _LENGTHS = {
     "graph": ("clearance",),
     "strides": ("length",),
     "bridging": ("max_length",),
-    "planner": ("lookahead",),
+    "planner": ("lookahead", "pace"),
+    "l3p": ("wavelength", "reach"),
 }
 
 
@@ -45,11 +47,16 @@ def _default(section: Section, key: str) -> Any:
 class EvaluationConfig(Section):
     episodes: Annotated[Count, Field(le=MAX_EPISODES)] = 256
     """Episodes to score."""
+    apart: Fraction | None = None
+    """If set, an episode has one goal. The way to its cell is at least this share of the longest
+    between any two cells: 1 is from end to end."""
 
 
 class RunConfig(Section):
     seed: Seed = 0
     """Seeds every stage."""
+    method: Literal["mirage", "l3p"] = "mirage"
+    """Who acts: MIRAGE's `policy`, or L3P's own actor."""
     data: str | None = None
     """A dataset or a run folder to learn from. By default the run explores."""
     env: EnvConfig = EnvConfig()
@@ -66,6 +73,7 @@ class RunConfig(Section):
     bridging: BridgingConfig = BridgingConfig()
     planner: PlannerConfig = PlannerConfig()
     policy: PolicyConfig = PolicyConfig()
+    l3p: L3PConfig = L3PConfig()
     feedback: FeedbackConfig = FeedbackConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     trainer: dict[str, Any] = {}
@@ -80,6 +88,14 @@ class RunConfig(Section):
     def builds_bridges(self) -> bool:
         """Whether gaps are crossed by chains of new nodes, which needs the stride models."""
         return self.imagination.inverse and self.uses("inverse") and self.bridging.method != "paper"
+
+    @property
+    def trains_l3p(self) -> bool:
+        return self.method == "l3p" or self.planner.source == "landmarks"
+
+    @property
+    def has_graph(self) -> bool:
+        return self.planner.uses_graph or self.planner.source == "landmarks"
 
     def with_stage(self, stage: str, section: Section) -> "RunConfig":
         """This config with another section for a stage, provided that it fits the rest."""
@@ -110,21 +126,45 @@ class RunConfig(Section):
             self.imagination.derive(inverse=False)  # bridges are laid in a plane
 
     @model_validator(mode="after")
+    def _l3p_fits(self) -> Self:
+        if self.method == "l3p":
+            self.planner.derive(source="landmarks")
+            if self.planner.source == "landmarks":
+                self.planner.derive(mode="commit")
+            if self.planner.source not in ("landmarks", "none") or self.planner.mode == "threshold":
+                raise ValueError(
+                    "L3P's actor needs planner.source=landmarks or none, and has no threshold mode"
+                )
+        elif self.trains_l3p:
+            # The explorer walks already. Uniform actions would trip it, and it never stops.
+            self.l3p.derive(random_steps=0, random_share=0.0, noise=0.1, must_stay=False)
+            if self.policy.sees_latents or self.policy.offline or self.l3p.frame != "body":
+                raise ValueError(
+                    "landmarks guide a PPO policy that has raw inputs, with l3p.frame=body"
+                )
+        if self.trains_l3p and self.data is not None:
+            raise ValueError("L3P learns online, so it takes no `data`")
+        if self.evaluation.apart and self.env.maze is None:
+            raise ValueError("evaluation.apart above 0 needs a maze's cells")
+        return self
+
+    @model_validator(mode="after")
     def _follows_the_maze(self) -> Self:
         if self.policy.offline:
             self.feedback.derive(rounds=0)  # practice would take steps in the simulator
         if self.env.gymnasium_id:
-            for section in (self.explorer, self.policy):
-                section.derive(num_envs=_SERIAL_WORLDS, rollout_steps=_SERIAL_ROLLOUT)
+            for learner in (self.explorer, self.policy):
+                learner.derive(num_envs=_SERIAL_WORLDS, rollout_steps=_SERIAL_ROLLOUT)
             self.collect.derive(steps=_default(self.collect, "steps") * 16)
-            self.feedback.derive(num_envs=_SERIAL_WORLDS)
+            for section in (self.feedback, self.l3p):
+                section.derive(num_envs=_SERIAL_WORLDS)
         self.fit_to(self.env, self.floor_cells)
         return self
 
     @model_validator(mode="after")
     def _axes_fit_together(self) -> Self:
         policy, source = self.policy, self.planner.source
-        if source == "none" and policy.subgoal != "none":
+        if source == "none" and policy.subgoal != "none" and self.method != "l3p":
             raise ValueError(
                 f"policy.subgoal is {policy.subgoal}, but planner.source=none gives no subgoal"
             )

@@ -38,7 +38,7 @@ def from_rollout(rollout: TensorDict) -> TensorDict:
     last &= kept
 
     # Each step gives its state, and an episode's last step also gives the state that it led to.
-    final = after.select("observation", "achieved_goal")
+    final = after.select("observation", "achieved_goal", "desired_goal", strict=False)
     final["action"] = torch.zeros_like(rollout["action"])
     rows: TensorDict = torch.stack([rollout.select(*final.keys()), final], dim=2)
     present = torch.stack([kept, last], dim=2)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torchrl.envs import GymWrapper, SerialEnv
 
 from mirage_tl.config import BodyConfig, EnvConfig
+from mirage_tl.envs.joints import mend_joint_access
 from mirage_tl.envs.physics import Integrator
 from mirage_tl.envs.robots import Robot
 from mirage_tl.errors import InputError
@@ -24,6 +25,7 @@ class Goals(gymnasium.Wrapper):
         assert isinstance(config.robot, BodyConfig)
         name, self._radius = str(config.gymnasium_id), config.robot.goal_radius
         try:
+            mend_joint_access()
             env = gymnasium.make(name, max_episode_steps=config.episode_steps)
         except (gymnasium.error.Error, ImportError) as error:
             raise InputError(f"env.robot.gymnasium={name}: {error}") from None

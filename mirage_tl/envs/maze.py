@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import csgraph, csr_array
 
 from mirage_tl.envs.layouts import FLOOR, LAYOUTS, MAX_SIDE, OGBENCH, WALL
 from mirage_tl.errors import InputError, suggestion
@@ -89,6 +90,13 @@ class Maze:
         return cells, np.stack(
             np.isclose(np.abs(cells[:, None] - cells).sum(-1), self.cell).nonzero()
         )
+
+    def far_pairs(self, share: float) -> np.ndarray:
+        """[n, 2] pairs of different floor cells, whose way is at least this share of the longest."""
+        cells, passages = self.passages()
+        joined = csr_array((np.ones(passages.shape[1]), tuple(passages)), (len(cells),) * 2)
+        ways = csgraph.shortest_path(joined)
+        return np.argwhere((ways >= share * ways.max()) & (ways > 0))
 
     def corridors(self) -> tuple[np.ndarray, np.ndarray]:
         """The centres of the cells that lead straight on between two walls, and which axis each

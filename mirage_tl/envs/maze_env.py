@@ -35,6 +35,7 @@ class MazeEnv(EnvBase):
 
     With `stagger`, the worlds' time limits are spread out, and a reset leaves the clock running.
     With a `difficulty` below 1, goals are drawn from that share of them that lies nearest.
+    With `apart`, an episode has one goal, which pays once, and lies as `Maze.far_pairs` says.
     """
 
     batch_locked = True
@@ -47,6 +48,7 @@ class MazeEnv(EnvBase):
         seed: int | None = None,
         stagger: bool = False,
         contact_forces: bool = False,
+        apart: float | None = None,
     ) -> None:
         if not 1 <= num_envs <= MAX_WORLDS:
             raise InputError(
@@ -70,6 +72,10 @@ class MazeEnv(EnvBase):
         self._random = torch.Generator(self.device)
         self._set_seed(seed)
         self._stagger = stagger
+        self._pairs = None
+        if apart is not None:
+            self._pairs = torch.tensor(maze.far_pairs(apart), device=self.device)
+        self._paid = torch.zeros(num_envs, 1, dtype=torch.bool, device=self.device)
 
         self.goal = torch.zeros(num_envs, self.robot.goal_size, device=self.device)
         self.divergences = torch.zeros((), dtype=torch.long, device=self.device)
@@ -128,6 +134,9 @@ class MazeEnv(EnvBase):
         cells = len(self._cells)
         goal_cell = self._draw_index(cells, self.batch_size)
         start_cell = (goal_cell + 1 + self._draw_index(cells - 1, self.batch_size)) % cells
+        if self._pairs is not None:
+            start_cell, goal_cell = self._pairs[self._draw_index(len(self._pairs), self.batch_size)].T
+            self._paid &= ~mask
 
         self.physics.reset(mask[:, 0])
         if noise := self.robot.reset_noise:
@@ -166,8 +175,11 @@ class MazeEnv(EnvBase):
 
         position = result.get("achieved_goal")
         reached = self._within_reach(position, self.goal) & ~diverged
-        draw = self._draw_goal_near if self.difficulty < 1 else self._draw_goal_away_from
-        self.goal = torch.where(reached, draw(position), self.goal)
+        if self._pairs is None:
+            draw = self._draw_goal_near if self.difficulty < 1 else self._draw_goal_away_from
+            self.goal = torch.where(reached, draw(position), self.goal)
+        else:
+            reached, self._paid = reached & ~self._paid, reached | self._paid
         return result.set("reward", reached.float())
 
     def _read_state(self) -> Tensor:
@@ -223,7 +235,7 @@ def build_env(
     num_envs: int,
     device: torch.device | str,
     seed: int | None = None,
-    **options: bool,
+    **options: Any,
 ) -> EnvBase:
     """A `MazeEnv` with these options, unless the robot is a Gymnasium environment."""
     if not config.gymnasium_id:

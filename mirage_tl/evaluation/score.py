@@ -21,9 +21,10 @@ def evaluate(
     if backend == "gymnasium":
         return play_stock(agent, episodes, seed, progress)
     config = validated(EnvConfig, agent.run.config.env.model_dump() | {"backend": backend})
-    forces = agent.run.config.policy.sees_contact_forces
-    env = build_env(config, episodes, agent.device, seed, contact_forces=forces)
-    return play(TransformedEnv(env, agent.make_transforms()), agent.actor, progress)
+    forces, apart = "contact_forces" in agent.actor.in_keys, agent.run.config.evaluation.apart
+    env = build_env(config, episodes, agent.device, seed, contact_forces=forces, apart=apart)
+    played = play(TransformedEnv(env, agent.make_transforms()), agent.actor, progress)
+    return played.exclude("ended_at_goal") if apart is None else played  # its goals move on
 
 
 def summarise(episodes: TensorDict) -> dict[str, Any]:
@@ -37,6 +38,8 @@ def summarise(episodes: TensorDict) -> dict[str, Any]:
         "fallen": float(episodes["fallen"].double().mean()),
         "episodes": len(goals),
     }
+    if "ended_at_goal" in episodes:
+        metrics["ended_at_goal"] = float(episodes["ended_at_goal"].double().mean())
     if "diverged" in episodes:
         metrics["diverged"] = int(episodes["diverged"].sum())
     if "task" in episodes:
@@ -49,6 +52,12 @@ def summarise(episodes: TensorDict) -> dict[str, Any]:
 def headline(metrics: dict[str, Any]) -> str:
     error = metrics["goals_std"] / math.sqrt(metrics["episodes"])
     diverged = f" {metrics['diverged']} diverged." if metrics.get("diverged") else ""
+    if "ended_at_goal" in metrics:
+        return (
+            f"Of {metrics['episodes']} episodes, {metrics['success']:.1%} reached their goal, "
+            f"{metrics['ended_at_goal']:.1%} ended at it and {metrics['fallen']:.1%} ended "
+            f"fallen.{diverged}"
+        )
     return (
         f"{metrics['goals_mean']:.2f} ± {error:.2f} goals an episode (mean ± standard error). "
         f"Of {metrics['episodes']} episodes, {metrics['any_goal']:.1%} reached a goal and "

@@ -19,7 +19,25 @@ from mirage_tl.errors import InputError
 _ENVS_AT_ONCE = 32
 
 
-def make_stock_env(config: EnvConfig) -> gymnasium.Env:
+class _FarApart(gymnasium.Wrapper):
+    """Starts each episode with one of these [n, 2, 2] pairs of cells, and pays for its goal once."""
+
+    def __init__(self, env: gymnasium.Env, pairs: np.ndarray) -> None:
+        super().__init__(env)
+        self._pairs = pairs
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        start, goal = np.random.default_rng(seed).choice(self._pairs)
+        self._paid = False
+        return self.env.reset(seed=seed, options={"reset_cell": start, "goal_cell": goal})
+
+    def step(self, action: np.ndarray) -> Any:
+        seen, reached, *rest = self.env.step(action)
+        reward, self._paid = bool(reached) and not self._paid, bool(reached) or self._paid
+        return seen, float(reward), *rest
+
+
+def make_stock_env(config: EnvConfig, apart: float | None = None) -> gymnasium.Env:
     """The stock environment under the paper's rules, or OGBench's under its own."""
     if config.wall_thickness != config.cell_size:
         raise InputError("the stock environment has no thin walls: choose another backend")
@@ -31,11 +49,13 @@ def make_stock_env(config: EnvConfig) -> gymnasium.Env:
         f"gymnasium_robotics:{name}",
         maze_map=config.layout.walls.astype(int).tolist(),
         continuing_task=True,
-        reset_target=True,
+        reset_target=apart is None,
         max_episode_steps=config.episode_steps,
     )
     Path(env.unwrapped.tmp_xml_file_path).unlink()  # it is loaded by now, and never cleaned up
-    return env
+    if apart is None:
+        return env
+    return _FarApart(env, np.argwhere(~config.layout.walls)[config.layout.far_pairs(apart)])
 
 
 def _make_ogbench_env(config: EnvConfig) -> gymnasium.Env:
@@ -80,7 +100,8 @@ def play_stock(agent: Agent, episodes: int, seed: int, progress: bool = False) -
     if config.robot == "ogbench-ant":
         return _play_ogbench(agent, episodes, seed, progress)
     width = min(episodes, _ENVS_AT_ONCE)
-    envs = gymnasium.vector.SyncVectorEnv([lambda: make_stock_env(config)] * width)
+    apart = agent.run.config.evaluation.apart
+    envs = gymnasium.vector.SyncVectorEnv([lambda: make_stock_env(config, apart)] * width)
     starts = range(0, episodes, width)
     results = []
     with tqdm(
@@ -96,6 +117,9 @@ def play_stock(agent: Agent, episodes: int, seed: int, progress: bool = False) -
                 bar.update()
             fallen = agent.run.robot.has_fallen(torch.from_numpy(observation["observation"]))
             batch = {"goals": torch.from_numpy(goals).long(), "fallen": fallen[:, 0]}
+            if apart is not None:
+                gap = torch.from_numpy(observation["achieved_goal"] - observation["desired_goal"])
+                batch["ended_at_goal"] = gap.norm(dim=-1) <= agent.run.robot.goal_radius
             results.append(TensorDict(batch, [width]))
     envs.close()
     return torch.cat(results)[:episodes]

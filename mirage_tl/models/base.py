@@ -24,6 +24,7 @@ class StageModule(LightningModule, ABC):
     config_type: ClassVar[type[TrainingConfig]]
     config: TrainingConfig
     validation_batches = 8
+    validation_share = 0.25  # of a run's training, between validations
 
     def __init__(self, config: TrainingConfig, sizes: dict[str, int]) -> None:
         super().__init__()

@@ -46,6 +46,7 @@ class Learner(StageModule):
 
     config: LearnerConfig
     validation_batches = 1
+    validation_share = 0.0  # its rollouts show how it is doing, and the run scores it afterwards
 
     def __init__(self, config: LearnerConfig, sizes: dict[str, int]) -> None:
         super().__init__(config, sizes)

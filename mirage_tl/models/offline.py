@@ -39,6 +39,8 @@ class OfflinePolicy(PPO):
     the progress that way, in units of the data's mean step.
     """
 
+    validation_share = 0.25
+
     def __init__(self, config: PolicyConfig, sizes: dict[str, int]) -> None:
         super().__init__(config, sizes)
         self.automatic_optimization = True

@@ -165,7 +165,7 @@ class PPO(Learner):
         return Compose(self._subgoals(run), *frame).to(self.device)
 
     def _subgoals(self, run: Run) -> Transform:
-        source: Planner | Unplanned
+        source: Transform
         if self.representation is not None:
             run = self.representation.run or self.representation.refresh()
         if run.config.planner.source == "none":
@@ -177,11 +177,12 @@ class PPO(Learner):
             source.encoder = self.representation.encoder  # it moves between refreshes too
         return source
 
-    def planner(self, run: Run, graph: Data | None = None) -> Planner:
+    def planner(self, run: Run, graph: Data | None = None) -> Transform:
         """The run's planner, able to roll this policy out."""
         planner = Planner.from_run(run, graph)
-        frame = Compose(*frame_transforms(self.config, run.robot)).to(self.device)
-        planner.policy = partial(self._imagined_action, planner, frame)
+        if isinstance(planner, Planner):
+            frame = Compose(*frame_transforms(self.config, run.robot)).to(self.device)
+            planner.policy = partial(self._imagined_action, planner, frame)
         return planner
 
     def _imagined_action(

@@ -1,6 +1,7 @@
 """TorchRL transforms. Training, evaluation and `Agent.act` all run these."""
 
 from mirage_tl.transforms.body_frame import BodyFrame, Compass, Privileged
+from mirage_tl.transforms.landmarks import LandmarkPlanner
 from mirage_tl.transforms.planner import Planner
 from mirage_tl.transforms.progress_reward import ProgressReward
 from mirage_tl.transforms.random_heading import RandomHeading
@@ -10,6 +11,7 @@ from mirage_tl.transforms.visited_places import VisitedPlaces
 __all__ = [
     "BodyFrame",
     "Compass",
+    "LandmarkPlanner",
     "Planner",
     "Privileged",
     "ProgressReward",

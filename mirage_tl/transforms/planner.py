@@ -24,6 +24,7 @@ from mirage_tl.models.view import View
 from mirage_tl.runs import Run
 from mirage_tl.settings import validated
 from mirage_tl.transforms.base import Observer, Values
+from mirage_tl.transforms.landmarks import LandmarkPlanner
 from mirage_tl.transforms.watch import Vigil, Watch
 
 _BRIDGE_REACH = 3.0  # a bridge is one line of nodes, which stands for the whole width of its gap
@@ -50,7 +51,9 @@ class Planner(Observer):
 
     In `lookahead` mode, each step snaps to the nearest node and aims a fixed way along its
     shortest path. In `threshold` mode, a subgoal is held until the latent comes within δ of it, and
-    the route is planned again only at a reset or a new goal. The last subgoal is the goal itself.
+    the route is planned again only at a reset or a new goal. In `commit` mode, the first mode's
+    subgoal is held for the steps that it should take, and then barred from the next choice. The
+    last subgoal is the goal itself.
 
     Where the graph has no path, `bridge` imagines a route, which is followed until the agent
     stands on a node that has one. Without a bridge the planner then aims at the goal. Only on such
@@ -101,7 +104,7 @@ class Planner(Observer):
     @classmethod
     def from_run(
         cls, source: str | Path | Run, graph: Data | None = None, **changes: Any
-    ) -> "Planner":
+    ) -> "Planner | LandmarkPlanner":
         """The planner of a run folder or a shipped agent, over its own graph or another.
 
         `changes` are `planner` settings.
@@ -110,6 +113,10 @@ class Planner(Observer):
         config = validated(PlannerConfig, run.config.planner.model_dump() | changes)
         if config.source == "none":
             raise InputError(f"{run.folder} has no planner: its planner.source is none")
+        if config.source == "landmarks":
+            from mirage_tl.models.l3p import L3P  # it trains through these transforms
+
+            return LandmarkPlanner(L3P.from_run(run).model, (graph or run.graph()).pos, config)
         encoder = Encoder.from_run(run)
         if graph is None and config.uses_graph:
             graph = run.graph()
@@ -144,6 +151,8 @@ class Planner(Observer):
         if self.config.mode == "lookahead":
             node = self._aim(where, here)
             plan |= {"node": node, "at_goal": node == target}
+        elif self.config.mode == "commit":
+            plan |= self._commit(where, last)
         else:
             plan |= self._hold_subgoal(where, last)
         node, at_goal = plan["node"], plan["at_goal"]
@@ -205,6 +214,22 @@ class Planner(Observer):
             held = torch.where(reached, self._aim(where, held), held)
             node, at_goal = torch.where(replan, node, held), torch.where(replan, at_goal, passed)
         return {"node": node, "at_goal": at_goal, "count": count}
+
+    def _commit(self, where: _Whereabouts, last: Values) -> Values:
+        """L3P's rule. In place of a subgoal that is barred comes the one that would follow it."""
+        node = self._aim(where, where.here)
+        if last:
+            barred = (node == last["node"]) & ~where.new_goal
+            node = torch.where(barred, self._aim(where, node), node)
+        distance = (self.pos[node[..., 0]] - where.position).norm(dim=-1, keepdim=True)
+        left = (distance / self.config.pace).ceil() + 1
+        if last:
+            held = (last["left"] > 1) & ~where.new_goal
+            node, left = (
+                torch.where(held, last["node"], node),
+                torch.where(held, last["left"] - 1, left),
+            )
+        return {"node": node, "at_goal": node == where.target, "left": left}
 
     def _cross_gap(self, where: _Whereabouts, lost: Tensor, last: Values) -> Values:
         """The next imagined `waypoint` of each lost world, and whether its `route_ended`."""

@@ -1,0 +1,4 @@
+# L3P on PointMaze_UMaze-v3, scored from one end to the other.
+method: l3p
+env: {robot: point, episode_steps: 500}
+evaluation: {apart: 1.0}
