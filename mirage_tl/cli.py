@@ -133,9 +133,10 @@ def _overrides(words: list[str]) -> list[str]:
 
 def _quieten_lightning() -> None:
     """Hides notices about things that a user of this package cannot change."""
-    import lightning  # noqa: F401  (it sets its loggers' levels when imported)
+    import lightning  # noqa: F401  (both set their loggers' levels when imported)
+    import torchrl  # noqa: F401
 
-    for name in ("lightning.pytorch", "lightning.fabric"):
+    for name in ("lightning.pytorch", "lightning.fabric", "torchrl"):
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in (
         ".*smaller than the logging interval",

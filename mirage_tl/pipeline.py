@@ -124,7 +124,11 @@ def _keep_copy(run: Run, tensors: dict[str, Tensor]) -> None:
 def _can_share(stage: str, config: RunConfig) -> bool:
     """A policy and its practice are a run's own. A user's path may hold anything."""
     given = stage == "explorer" and config.explorer.start_from is not None
-    return stage not in ("l3p", "policy", "feedback") and not given and isinstance(config.env.robot, str)
+    return (
+        stage not in ("l3p", "policy", "feedback")
+        and not given
+        and isinstance(config.env.robot, str)
+    )
 
 
 def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -> None:

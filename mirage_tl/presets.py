@@ -14,7 +14,16 @@ from mirage_tl.errors import InputError, suggestion
 from mirage_tl.settings import validated
 
 CONFIGS = Path(__file__).parent / "configs"
-_FOR_FIT = ("explorer", "encoder", "forward", "inverse", "strides", "policy", "offline-policy", "l3p")
+_FOR_FIT = (
+    "explorer",
+    "encoder",
+    "forward",
+    "inverse",
+    "strides",
+    "policy",
+    "offline-policy",
+    "l3p",
+)
 PRESETS = {
     path.stem: path
     for path in (*sorted(CONFIGS.glob("*.yaml")), *sorted(CONFIGS.glob("rows/*.yaml")))

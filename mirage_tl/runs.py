@@ -57,7 +57,9 @@ def needed_stages(config: RunConfig) -> list[str]:
     teaches = policy.imitation > 0 or policy.starts_from(config.explorer)
     given = config.explorer.start_from is not None
     needed = {
-        "explorer": (encoder or teaches or config.trains_l3p) if config.data is None else (given and teaches),
+        "explorer": (encoder or teaches or config.trains_l3p)
+        if config.data is None
+        else (given and teaches),
         **dict.fromkeys(("trajectories", "encoder"), encoder),
         **dict.fromkeys(("graph", "imagination"), planner.uses_graph),
         **{model: config.uses(model) for model in ("forward", "inverse")},

@@ -38,7 +38,8 @@ class Study(Section):
     conditions: dict[str, list[str]] = Field(default_factory=dict)
     """Every run is repeated under each of these sets of overrides, which come before its own."""
     table: Kind = "goals"
-    """With `graph`, the table also scores each graph against the true maze."""
+    """With `graph`, the table also scores each graph against the true maze. `success` is for
+    episodes with one goal."""
 
     def entries(self) -> dict[str, Entry]:
         """Each row of the table, with all of its overrides."""

@@ -12,14 +12,13 @@ MAX_LANDMARKS = 256  # with the extras: soft Floyd holds the cube of this
 
 
 class L3PConfig(TrainingConfig):
-    steps: Count = 300_000
+    steps: Count = 250_000
     """Environment steps, over all devices."""
     learning_rate: Positive = 1e-3
     """Adam's for the actor, D and V, at the start."""
     latent_learning_rate: Positive = 1e-3
     """Adam's for the auto-encoder and the mixture, at the start."""
     final_learning_rate_ratio: Fraction = 0.1
-    hidden: Widths = [128, 128, 128]
     num_envs: Worlds = 64
     """Worlds, per device. Each plays one episode between bouts of updates."""
     episode_steps: Count = 200
@@ -30,9 +29,11 @@ class L3PConfig(TrainingConfig):
     """Those updates for each one of V, the auto-encoder and the mixture."""
     buffer: Annotated[Count, Field(le=MAX_STATES)] = 1_000_000
     """The states that each device keeps."""
+    keep_still: Annotated[Fraction, Field(gt=0)] = 1.0
+    """The share that is kept of episodes whose achieved goal never moved, as when an arm misses."""
     frame: Literal["body", "world"] = "body"
     """The actor and D see the state and the goal from the body too, or only as they are given."""
-    waves: Whole = 32
+    waves: Whole = 24
     """Fourier features of each position and goal. They let distances jump across a thin wall."""
     wavelength: Positive = 16.0
     """Their typical one, in metres."""
@@ -69,7 +70,7 @@ class L3PConfig(TrainingConfig):
 
     latent_size: Count = 16
     """Of the auto-encoder's codes."""
-    latent_hidden: Widths = [128, 128]
+    latent_hidden: Widths = [64, 64]
     """Widths of its encoder's hidden layers, and of its decoder's."""
     landmarks: Annotated[Count, Field(ge=2)] = 50
     """N: the mixture's components."""

@@ -97,7 +97,7 @@ class PlannerConfig(Section):
     """What an agent's planner rolls through the forward model to bridge a gap."""
     max_subgoals: Count | None = None
     """In threshold mode, aim at the goal after this many subgoals."""
-    pace: Positive = 0.25
+    pace: Positive = 0.2
     """Metres a step, from which `commit` mode predicts the steps on a graph that lacks them."""
     cutoff: Positive | None = 40.0
     """κ: landmarks are joined, and chosen, only within this many steps."""

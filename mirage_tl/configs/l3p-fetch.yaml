@@ -8,6 +8,7 @@ l3p:
   episode_steps: 50
   hidden: [256, 256, 256]
   waves: 0
+  keep_still: 0.2
   reach: 0.05
   relabel: 0.8
   horizon: 50

@@ -7,9 +7,18 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
-from mirage_tl.data.trajectories import steps_left
+from mirage_tl.data.trajectories import steps_done, steps_left
 
 STATE = ("observation", "achieved_goal")
+
+
+def mostly_moving(trajectories: TensorDict, distance: float, share: float) -> TensorDict:
+    """The episodes that get this far from where they start, the first, and a share of the rest."""
+    episode, position = trajectories["episode"], trajectories["achieved_goal"]
+    start = position[torch.arange(len(episode), device=episode.device) - steps_done(episode)]
+    kept = torch.rand(int(episode[-1]) + 1, device=episode.device) < share
+    kept[0] = kept[episode[(position - start).norm(dim=-1) > distance]] = True
+    return trajectories[kept[episode]]
 
 
 class HindsightReplay(ReplayBuffer):

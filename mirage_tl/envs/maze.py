@@ -92,7 +92,7 @@ class Maze:
         )
 
     def far_pairs(self, share: float) -> np.ndarray:
-        """[n, 2] pairs of different floor cells, whose way is at least this share of the longest."""
+        """[n, 2] pairs of different floor cells, at least this share of the longest way apart."""
         cells, passages = self.passages()
         joined = csr_array((np.ones(passages.shape[1]), tuple(passages)), (len(cells),) * 2)
         ways = csgraph.shortest_path(joined)

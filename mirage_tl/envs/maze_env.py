@@ -135,7 +135,9 @@ class MazeEnv(EnvBase):
         goal_cell = self._draw_index(cells, self.batch_size)
         start_cell = (goal_cell + 1 + self._draw_index(cells - 1, self.batch_size)) % cells
         if self._pairs is not None:
-            start_cell, goal_cell = self._pairs[self._draw_index(len(self._pairs), self.batch_size)].T
+            start_cell, goal_cell = self._pairs[
+                self._draw_index(len(self._pairs), self.batch_size)
+            ].T
             self._paid &= ~mask
 
         self.physics.reset(mask[:, 0])

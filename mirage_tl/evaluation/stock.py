@@ -20,7 +20,7 @@ _ENVS_AT_ONCE = 32
 
 
 class _FarApart(gymnasium.Wrapper):
-    """Starts each episode with one of these [n, 2, 2] pairs of cells, and pays for its goal once."""
+    """Starts each episode with one of these [n, 2, 2] pairs of cells. Its goal pays once."""
 
     def __init__(self, env: gymnasium.Env, pairs: np.ndarray) -> None:
         super().__init__(env)

@@ -15,16 +15,20 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from mirage_tl.artifacts import replacing, write_text
 from mirage_tl.settings import Section
 
-Kind = Literal["goals", "graph"]
+Kind = Literal["goals", "graph", "success"]
 
 _CURVE_POINTS = 20
 _GRAPH_SCORES = ("precision", "strict_precision", "recall", "connected")
+_INTERVAL = (
+    "Goals an episode, with a 95% Student interval over the seeds, or over the episodes where"
+)
 
 
 class Outcome(Section):
     metrics: dict[str, Any]
     curve: list[tuple[int, float]]
-    """The policy's environment steps, and its goals in 1000 of them while it trained."""
+    """The policy's environment steps, and its goals in 1000 of them while it trained. For L3P's
+    own actor, its steps and its success in validation."""
 
 
 class Row(Section):
@@ -48,6 +52,8 @@ class Results(Section):
 def learning_curve(folder: Path) -> list[tuple[int, float]]:
     """From a run's logs, averaged over equal stretches. After a resume the later values count."""
     logs, tags = folder / "logs" / "policy", ("train/env_steps", "goals_per_1000_steps")
+    if not (folder / "policy.pt").is_file():
+        logs, tags = folder / "logs" / "l3p", ("val/env_steps", "val/success")
     if not logs.is_dir():
         return []
     events = EventAccumulator(str(logs), {"scalars": 0}).Reload()
@@ -71,20 +77,27 @@ def interval(row: Row) -> tuple[float, float]:
 
 
 def write_tables(results: Results, path: Path, kind: Kind = "goals") -> None:
-    """Writes the table and, with `goals`, the curves beside the results' own file."""
+    """Writes the table and, except with `graph`, the curves beside the results' own file."""
     header = ["", "goals", "each seed"]
     if kind == "graph":
         header += ["imagined edges", *(name.replace("_", " ") for name in _GRAPH_SCORES)]
         rows = [_cells(label, row)[:3] + _graph_cells(row) for label, row in results.rows.items()]
         notes = [
-            "there is one seed. The graph's scores are means, with each seed's where they differ."
+            _INTERVAL,
+            "there is one seed. The graph's scores are means, with each seed's where they differ.",
         ]
+    elif kind == "success":
+        header = ["", "reached the goal", "ended at it", "steps"]
+        rows = [_success_cells(label, row) for label, row in results.rows.items()]
+        _draw_curves(results, picture := path.with_suffix(".png"), "success in validation")
+        notes = ["Shares of episodes, for each seed.", "", f"![Success]({quote(picture.name)})"]
     else:
         published = any(row.published is not None for row in results.rows.values())
         header += ["with a goal", "ended fallen", "steps"] + ["the paper's goals"] * published
         rows = [_cells(label, row)[: len(header)] for label, row in results.rows.items()]
-        _draw_curves(results, picture := path.with_suffix(".png"))
+        _draw_curves(results, picture := path.with_suffix(".png"), "goals in 1000 training steps")
         notes = [
+            _INTERVAL,
             "there is one seed. Steps are all that a run takes, exploring included.",
             "",
             f"![Goals while training]({quote(picture.name)})",
@@ -95,7 +108,6 @@ def write_tables(results: Results, path: Path, kind: Kind = "goals") -> None:
         "",
         *(f"| {' | '.join(cells)} |" for cells in table),
         "",
-        "Goals an episode, with a 95% Student interval over the seeds, or over the episodes where",
         *notes,
     ]
     write_text(path.with_suffix(".md"), "\n".join(lines) + "\n")
@@ -119,6 +131,16 @@ def _cells(label: str, row: Row) -> list[str]:
     ]
 
 
+def _success_cells(label: str, row: Row) -> list[str]:
+    scores = {seed: outcome.metrics for seed, outcome in row.seeds.items()}
+    shares = (
+        ", ".join(f"{seed}: {score[name]:.1%}" for seed, score in scores.items() if name in score)
+        for name in ("success", "ended_at_goal")
+    )
+    steps = np.mean([score["env_steps"] for score in scores.values()])
+    return [_as_text(label), *shares, f"{steps / 1e6:.2f}M"]
+
+
 def _graph_cells(row: Row) -> list[str]:
     def cell(name: str, scale: float, unit: str) -> str:
         values = [each.metrics.get("graph", {}).get(name) for each in row.seeds.values()]
@@ -135,7 +157,7 @@ def _as_text(words: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(words.split()))
 
 
-def _draw_curves(results: Results, path: Path) -> None:
+def _draw_curves(results: Results, path: Path, quantity: str) -> None:
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()
     lines = {}
@@ -149,7 +171,7 @@ def _draw_curves(results: Results, path: Path) -> None:
         (lines[label],) = axes.plot(steps / 1e6, goals.mean(0), style, color=colour)
         axes.fill_between(steps / 1e6, goals.min(0), goals.max(0), color=colour, alpha=0.15, lw=0)
     axes.set_xlabel("the policy's steps (millions)")
-    axes.set_ylabel("goals in 1000 training steps: mean and range of seeds")
+    axes.set_ylabel(f"{quantity}: mean and range of seeds")
     legend = figure.legend(lines.values(), lines.keys(), loc="outside right upper", fontsize=8)
     for text in legend.get_texts():
         text.set_parse_math(False)

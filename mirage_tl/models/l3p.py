@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torchrl.envs import Compose, TransformedEnv
 
 from mirage_tl.config import L3PConfig
-from mirage_tl.data.hindsight import STATE, HindsightReplay
+from mirage_tl.data.hindsight import STATE, HindsightReplay, mostly_moving
 from mirage_tl.data.rollouts import take, transitions
 from mirage_tl.data.trajectories import from_rollout
 from mirage_tl.envs.maze_env import build_env
@@ -32,6 +33,16 @@ _CANDIDATES = 2000  # stored positions, from which sparse ones are picked
 _BLOCK = 2**14  # steps whose features are computed at once
 _REDRAW_EVERY = 32  # of the mixture's steps. Picking its sparse batch costs several of them.
 _VALIDATION_EPISODES = 32
+
+
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """Adam's averages for idle ReLU units decay into denormal numbers, which slow a CPU."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 class L3P(StageModule):
@@ -74,7 +85,9 @@ class L3P(StageModule):
     def artifact_tensors(self) -> dict[str, Tensor]:
         model, landmarks = self.model, self.landmarks()
         steps = model.steps_between(landmarks[:, None], landmarks)
-        graph = landmark_graph(model.mixture.means, landmarks, steps, self._run.config.planner.cutoff)
+        graph = landmark_graph(
+            model.mixture.means, landmarks, steps, self._run.config.planner.cutoff
+        )
         weights = {k: v for k, v in self.state_dict().items() if not k.startswith("target.")}
         return weights | {LANDMARK_GRAPH + name: value for name, value in graph.to_dict().items()}
 
@@ -128,7 +141,9 @@ class L3P(StageModule):
                 config.buffer, config.relabel, config.horizon, self.device
             )
         if self._restored:
-            self._replay.extend(TensorDict(self._restored).auto_batch_size_(1)[-self.config.buffer :])
+            self._replay.extend(
+                TensorDict(self._restored).auto_batch_size_(1)[-self.config.buffer :]
+            )
             self._restored = {}
         return self._replay
 
@@ -159,7 +174,9 @@ class L3P(StageModule):
         config, goal = self.config, state["desired_goal"]
         planning = self._run.config.planner.source != "none" and bool(self.placed)
         planned = torch.rand_like(goal[:, :1]) < config.planned_share * planning
-        action = self.model(*(state[k] for k in STATE), torch.where(planned, state["subgoal"], goal))
+        action = self.model(
+            *(state[k] for k in STATE), torch.where(planned, state["subgoal"], goal)
+        )
         share = 1.0 if self.env_steps < config.random_steps else config.random_share
         noisy = torch.where(
             torch.rand_like(goal[:, :1]) < share,
@@ -203,7 +220,9 @@ class L3P(StageModule):
             "latent": [model.encoder, model.decoder],
             "mixture": [model.mixture],
         }
-        return {name: each for name, each in parts.items() if name != "actor" or not self.target.walks}
+        return {
+            name: each for name, each in parts.items() if name != "actor" or not self.target.walks
+        }
 
     def configure_optimizers(self) -> Any:
         parts = self._parts().values()
@@ -221,15 +240,25 @@ class L3P(StageModule):
         config, model = self.config, self.model
         if len(batch) < config.num_envs * config.episode_steps / 2:
             raise SimulationError("most of L3P's worlds diverged in one rollout")
-        self.replay.add_episodes(batch)
+        self.replay.add_episodes(mostly_moving(batch, config.reach / 5, config.keep_still))
         seen = self.replay.steps(len(batch))
         model.states.update(model.state(*(seen[key] for key in (*STATE, "desired_goal")))[0])
         model.places.update(torch.cat([batch["achieved_goal"], batch["desired_goal"]]))
 
         self._optimisers = dict(zip(self._parts(), self.optimizers(), strict=True))  # type: ignore[arg-type]
         self._latest: dict[str, Tensor] = {}
-        updates = math.ceil(config.num_envs * config.episode_steps / config.steps_per_update)
-        for number, steps in enumerate(self._minibatches(updates)):
+        with _denormals_flushed():
+            self._update(
+                math.ceil(config.num_envs * config.episode_steps / config.steps_per_update)
+            )
+        if not self.placed and (self.progress >= config.warm_up or self.trainer.is_last_batch):
+            self._place_landmarks()
+        self._latest["env_steps"] = torch.tensor(float(self.env_steps + self._round_size))
+        self.log_dict({f"train/{k}": v for k, v in self._latest.items()}, sync_dist=True)
+
+    def _update(self, times: int) -> None:
+        config, model = self.config, self.model
+        for number, steps in enumerate(self._minibatches(times)):
             distance = self._learn_control(steps)
             turn, between_turns = divmod(number, config.graph_every)
             if between_turns or self._run.config.planner.source == "none":
@@ -239,10 +268,6 @@ class L3P(StageModule):
                 if turn % _REDRAW_EVERY == 0:
                     sparse = self._sparse_positions(config.mixture_batch)
                 self._descend("mixture", -model.mixture(model.encode(sparse).detach()).mean())
-        if not self.placed and (self.progress >= config.warm_up or self.trainer.is_last_batch):
-            self._place_landmarks()
-        self._latest["env_steps"] = torch.tensor(float(self.env_steps + self._round_size))
-        self.log_dict({f"train/{k}": v for k, v in self._latest.items()}, sync_dist=True)
 
     def _minibatches(self, count: int) -> Iterator[dict[str, Tensor]]:
         size = self.config.batch_size

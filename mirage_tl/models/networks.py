@@ -16,11 +16,20 @@ class Gate(nn.Module):
         return nn.functional.silu(a) * b
 
 
-def mlp(inputs: int, hidden: Sequence[int], outputs: int, gated: bool = False, activation: type[nn.Module] = nn.SiLU) -> nn.Sequential:
+def mlp(
+    inputs: int,
+    hidden: Sequence[int],
+    outputs: int,
+    gated: bool = False,
+    activation: type[nn.Module] = nn.SiLU,
+) -> nn.Sequential:
     widths = [inputs, *hidden]
     layers: list[nn.Module] = []
     for before, after in pairwise(widths):
-        layers += [nn.Linear(before, after * (2 if gated else 1)), Gate() if gated else activation()]
+        layers += [
+            nn.Linear(before, after * (2 if gated else 1)),
+            Gate() if gated else activation(),
+        ]
     return nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
 
 

@@ -206,3 +206,12 @@ def test_nodes_with_keys_are_found_in_goal_space():
     planner = line_planner()
     planner.x, planner.key = planner.x.flip(0), planner.pos  # latents that would mislead
     assert reset(planner, [0], [9]) == [2]
+
+
+def test_commit_holds_a_subgoal_for_its_steps_and_then_bars_it():
+    planner = line_planner(mode="commit", lookahead=2, pace=1)
+    assert reset(planner, [0, 0], [9, 9]) == [2, 2]
+    assert step(planner, [0, 3], [9, 9]) == [2, 2]
+    assert step(planner, [0, 3], [9, 9]) == [2, 2]
+    assert step(planner, [0, 3], [9, 9]) == [4, 5]  # the first is stuck, and 2 is barred
+    assert step(planner, [0, 3], [9, 0]) == [4, 1]
