@@ -170,13 +170,16 @@ def _run(options: argparse.Namespace, words: list[str]) -> None:
         return
 
     _quieten_lightning()
+    from lightning.pytorch.utilities import rank_zero_only
+
     from mirage_tl.evaluation.score import headline
     from mirage_tl.pipeline import PICTURE, default_folder, run_pipeline
 
     folder = (options.out or default_folder(name, config)).expanduser()
-    print(f"Run folder: {folder}", flush=True)
-    print(headline(run_pipeline(config, folder)))
-    print(f"The graph and some routes: {folder / PICTURE}")
+    say = rank_zero_only(print)
+    say(f"Run folder: {folder}", flush=True)
+    say(headline(run_pipeline(config, folder)))
+    say(f"The graph and some routes: {folder / PICTURE}")
 
 
 def _collect(options: argparse.Namespace, words: list[str]) -> None:

@@ -5,7 +5,7 @@ import glob
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from lightning import seed_everything
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch_geometric.data import Data
 
+from mirage_tl import ranks
 from mirage_tl.agent import Agent
 from mirage_tl.artifacts import Artifact, digest, fingerprint, replacing, write_text
 from mirage_tl.config import RunConfig
@@ -40,7 +42,7 @@ from mirage_tl.models.ppo import PPO, Explorer, walker
 from mirage_tl.models.strides import StrideModels
 from mirage_tl.practice import practise
 from mirage_tl.runs import STAGES, Run, as_begun, needed_stages
-from mirage_tl.training import Stopwatch, check_trainer_flags, train_stage
+from mirage_tl.training import TRAINER_DEFAULTS, Stopwatch, check_trainer_flags, train_stage
 
 RUNS = Path("lightning_logs")
 METRICS, PICTURE = "metrics.json", "routes.png"
@@ -59,14 +61,16 @@ def default_folder(name: str, config: RunConfig) -> Path:
     return RUNS / f"{stem}{digest(_identity(config))}"
 
 
-def check_run(config: RunConfig) -> torch.device:
-    """Refuses a config that this machine cannot run. Returns the device that it would run on."""
-    device = check_trainer_flags(config.trainer)
-    if config.env.backend == "mujoco" and device.type != "cpu":
+def check_run(config: RunConfig, several: bool = False) -> Strategy:
+    """Refuses a config that this machine cannot run, or that needs `several` devices unasked."""
+    strategy = check_trainer_flags(config.trainer)
+    if strategy.launcher is not None and not several:
+        raise InputError("only `run` and `fit` take several devices: set trainer.devices=1")
+    if config.env.backend == "mujoco" and strategy.root_device.type != "cpu":
         raise InputError("env.backend=mujoco runs on the CPU: set trainer.accelerator=cpu")
     if config.builds_bridges:
         proximity_library(config.bridging)
-    return device
+    return strategy
 
 
 def run_pipeline(config: RunConfig, folder: Path, shared: Path | None = None) -> dict[str, Any]:
@@ -76,14 +80,9 @@ def run_pipeline(config: RunConfig, folder: Path, shared: Path | None = None) ->
     """
     if config.env.maze is None and not config.env.gymnasium_id:
         raise InputError("env.maze is null, so no agent can be trained or scored: give --maze")
-    with _prepared(config, folder) as pipeline:
+    with _prepared(config, folder, several=shared is None) as pipeline:
         pipeline.build(shared)
-        if not (folder / METRICS).is_file():
-            pipeline.score()
-        try:
-            return json.loads((folder / METRICS).read_bytes())
-        except ValueError:
-            raise InputError(f"{folder / METRICS} is damaged: delete it to score again") from None
+        return ranks.on_first(pipeline.metrics)
 
 
 def run_stages(config: RunConfig, folder: Path, last: str) -> Run:
@@ -94,9 +93,21 @@ def run_stages(config: RunConfig, folder: Path, last: str) -> Run:
 
 
 @contextmanager
-def _prepared(config: RunConfig, folder: Path) -> Iterator["_Pipeline"]:
-    """Checks all that can be checked before anything is written, and then holds the folder."""
-    device, data = check_run(config), None
+def _prepared(config: RunConfig, folder: Path, several: bool = False) -> Iterator["_Pipeline"]:
+    strategy = check_run(config, several)
+    alone = strategy.launcher is None
+    device = strategy.root_device if alone else ranks.launch(TRAINER_DEFAULTS | config.trainer)
+    with ExitStack() as held:
+        config = ranks.on_first(partial(_begin, config, folder, held))
+        yield _Pipeline(Run(folder, config), device)
+
+
+def _begin(config: RunConfig, folder: Path, held: ExitStack) -> RunConfig:
+    """Checks all that can be checked before anything is written, and then holds the folder.
+
+    Returns the config with what follows from the robot, the data and the folder.
+    """
+    data = None
     if (env := measured(config.env)) is not config.env:
         config = config.model_copy(update={"env": env}, deep=True)
         config.fit_to(env, config.floor_cells)
@@ -105,11 +116,10 @@ def _prepared(config: RunConfig, folder: Path) -> Iterator["_Pipeline"]:
     run = Run(folder, as_begun(config, folder))
     if config.explorer.start_from is not None and not run.has("explorer"):
         walker(config.explorer.start_from, config.explorer, run.sizes)
-    with _claim(run):
-        if data is not None:
-            _keep_copy(run, data.to_dict())
-        del data  # it may be gigabytes
-        yield _Pipeline(run, device)
+    held.enter_context(_claim(run))
+    if data is not None:
+        _keep_copy(run, data.to_dict())
+    return run.config
 
 
 def _keep_copy(run: Run, tensors: dict[str, Tensor]) -> None:
@@ -221,20 +231,24 @@ class _Pipeline:
     def __init__(self, run: Run, device: torch.device) -> None:
         self.run, self.device = run, device
         self.progress = run.config.trainer.get("enable_progress_bar") is not False
+        self.progress &= ranks.number() == 0
 
     def stages(self) -> dict[str, Callable[[], None]]:
         def train(module: type[StageModule]) -> Callable[[], None]:
             return partial(train_stage, self.run, module)
 
+        def once(job: Callable[..., None], *arguments: Any) -> Callable[[], None]:
+            return partial(ranks.on_first, partial(job, *arguments))
+
         builders: dict[str, Callable[[], None]] = {
             "explorer": train(Explorer),
-            "trajectories": self.explore,
+            "trajectories": once(self.explore),
             "encoder": train(Encoder),
-            "graph": partial(self.make_graph, "graph", observed_graph),
+            "graph": once(self.make_graph, "graph", observed_graph),
             "forward": train(ForwardModel),
             "inverse": train(InverseModel),
             "strides": train(StrideModels),
-            "imagination": partial(self.make_graph, "imagination", imagined_graph),
+            "imagination": once(self.make_graph, "imagination", imagined_graph),
             "l3p": train(L3P),
             "policy": train(OfflinePolicy if self.run.config.policy.offline else PPO),
             "feedback": self.practise,
@@ -244,7 +258,7 @@ class _Pipeline:
     def build(self, shared: Path | None = None, last: str | None = None) -> None:
         run = self.run
         for stage, build in self.stages().items():
-            if not run.has(stage):
+            if not ranks.on_first(partial(run.has, stage)):
                 seed_everything(run.seed_for(stage), verbose=False)
                 if shared is None or not _can_share(stage, run.config):
                     build()
@@ -269,8 +283,16 @@ class _Pipeline:
         stopwatch, run, config = Stopwatch(), self.run, self.run.config.feedback
         if run.watches(run.refreshed().graph()):
             tensors = practise(run, self.device, self.progress).to_dict()
-            steps = config.num_envs * config.rounds * config.steps
-            run.save("feedback", tensors, stopwatch.seconds, steps)
+            steps = config.num_envs * config.rounds * config.steps * ranks.count()
+            ranks.on_first(partial(run.save, "feedback", tensors, stopwatch.seconds, steps))
+
+    def metrics(self) -> dict[str, Any]:
+        if not (path := self.run.folder / METRICS).is_file():
+            self.score()
+        try:
+            return json.loads(path.read_bytes())
+        except ValueError:
+            raise InputError(f"{path} is damaged: delete it to score again") from None
 
     def score(self) -> None:
         stopwatch, run, config = Stopwatch(), self.run, self.run.config

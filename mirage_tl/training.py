@@ -13,9 +13,11 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from pydantic import TypeAdapter, ValidationError
 
+from mirage_tl import ranks
 from mirage_tl.artifacts import load_tensors
 from mirage_tl.data.module import RunData
 from mirage_tl.errors import InputError, suggestion
@@ -36,10 +38,11 @@ _RESERVED = {"logger", "callbacks", "plugins", "default_root_dir", "enable_check
 _RESERVED |= {"gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches"}
 _RESERVED |= {"max_epochs", "min_epochs", "barebones", "fast_dev_run", "overfit_batches"}
 _CHECKPOINT_SECONDS = 15.0
+_QUICK_SAVE_SECONDS = 0.3
 
 
-def check_trainer_flags(flags: dict[str, Any]) -> torch.device:
-    """Refuses flags that a run cannot use. Returns the device that they choose."""
+def check_trainer_flags(flags: dict[str, Any]) -> Strategy:
+    """Refuses flags that a run cannot use. Returns the strategy that they choose."""
     known = inspect.signature(Trainer.__init__).parameters.keys() - {"self"}
     for name, value in flags.items():
         if name not in known:
@@ -57,10 +60,10 @@ def check_trainer_flags(flags: dict[str, Any]) -> torch.device:
         trainer = Trainer(**TRAINER_DEFAULTS | flags, logger=False)
     except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"trainer: {error}") from None
-    if trainer.strategy.launcher is not None:
-        raise InputError("`run` trains on one device: use `fit` to spread a stage over several")
+    if flags.get("strategy", "auto") not in ("auto", "ddp"):
+        raise InputError(f"trainer.strategy={flags['strategy']}: `run` takes only auto or ddp")
     check_precision(trainer)
-    return trainer.strategy.root_device
+    return trainer.strategy
 
 
 def check_precision(trainer: Trainer) -> None:
@@ -112,22 +115,31 @@ class Checkpointer(Callback):
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
-        self._saved = time.monotonic()
+        self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        due = time.monotonic() - self._saved > _CHECKPOINT_SECONDS or trainer.received_sigterm
+        due = (start := time.monotonic()) > self._due or trainer.received_sigterm
         if trainer.strategy.broadcast(due) and not trainer.is_last_batch:
             path = self._path or Path(trainer.log_dir or ".", "checkpoints", "recent.ckpt")
             partial = path.with_suffix(".partial")
             trainer.save_checkpoint(partial)
             if trainer.is_global_zero:
                 partial.replace(path)
-            self._saved = time.monotonic()
+            # A replay buffer is slow to write, so its checkpoints are rarer.
+            spent = time.monotonic() - start
+            self._due = start + spent + _CHECKPOINT_SECONDS * max(1, spent / _QUICK_SAVE_SECONDS)
 
 
 def save_module(run: Run, module: StageModule, seconds: float) -> None:
     module.check_finite()
     run.save(module.stage, module.artifact_tensors(), seconds, module.env_steps)
+
+
+def _check_checkpoint(path: Path) -> None:
+    try:
+        load_tensors(path)
+    except InputError as error:
+        raise InputError(f"{error}: delete it to start this stage again") from None
 
 
 def train_stage(run: Run, module_type: type[StageModule]) -> None:
@@ -147,10 +159,10 @@ def train_stage(run: Run, module_type: type[StageModule]) -> None:
     data.run = run  # it has the trajectories in memory already
     resume = checkpoint if checkpoint.is_file() else None
     if resume:
-        load_tensors(resume)  # a clear error if it is damaged
+        ranks.on_first(lambda: _check_checkpoint(checkpoint))
     with suppress(SIGTERMException):  # it would end the process as if all had gone well
         trainer.fit(module, data, ckpt_path=resume, weights_only=True)
-        save_module(run, module, stopwatch.seconds)
-        checkpoint.unlink(missing_ok=True)
+        ranks.on_first(lambda: save_module(run, module, stopwatch.seconds))
+        ranks.on_first(lambda: checkpoint.unlink(missing_ok=True))
     if trainer.received_sigterm:
         raise SystemExit(128 + signal.SIGTERM)

@@ -11,9 +11,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import mirage_tl
 from mirage_tl import training
 from mirage_tl.cli import main
+from mirage_tl.config import RunConfig
 from mirage_tl.models.ppo import PPO
-from mirage_tl.runs import STAGES, Run
+from mirage_tl.runs import Run, needed_stages
 
+STAGES = needed_stages(RunConfig())
 CONFIGS = Path(__file__).parent.parent / "configs"
 QUIET = "--trainer.enable_progress_bar=false"
 
@@ -140,7 +142,8 @@ def test_two_processes_cannot_share_a_folder(run_copy, tiny_command, capsys):
         (["run", "umaze", "--trainer.accelerator", "abacus"], "abacus"),
         (["run", "umaze", "--trainer.max_steps", "many"], "trainer.max_steps='many'"),
         (["run", "umaze", "--trainer.logger", "false"], "set by `run`"),
-        (["run", "umaze", "--trainer.accelerator=cpu", "--trainer.devices=2"], "one device"),
+        (["run", "umaze", "--trainer.strategy=ddp_spawn"], "only auto or ddp"),
+        (["collect", "--trainer.accelerator=cpu", "--trainer.devices=2"], "only `run` and `fit`"),
         (["run", "umaze", "--trainer.precision", "64"], "use 32 or bf16-mixed"),
         (["eval", "nowhere"], "nowhere is not a folder"),
         (["eval", "umaze", "--episodes", "0"], "episodes=0"),
@@ -228,21 +231,15 @@ def test_fit_takes_a_lone_dataset_and_flags_beat_the_checkpoint(tiny_run):
     assert main(later) == 0
 
 
-@pytest.mark.parametrize("stage", ["encoder", "policy"])
-def test_fit_runs_on_two_processes(stage, tiny_run):
+def test_fit_runs_on_two_processes(tiny_run):
     arguments = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.strategy=ddp"]
-    arguments += ["--model.config.batch_size=32"]
-    arguments += (
-        ["--model.config.steps=256", "--model.config.num_envs=4"]
-        if stage == "policy"
-        else ["--model.config.steps=4"]
-    )
-    command = [sys.executable, "-m", "mirage_tl", *lightning("fit", stage, tiny_run, *arguments)]
+    arguments += [f"--model.config.{each}" for each in ("batch_size=32", "steps=256", "num_envs=4")]
+    command = [sys.executable, "-m", "mirage_tl", *lightning("fit", "policy", tiny_run, *arguments)]
     subprocess.run(command, check=True, timeout=300)
-    artifact = Run.open("lightning_logs/version_0/run").load(stage)
-    if stage == "policy":  # two rollouts of 64 steps on each rank, after the explorer's 256
-        assert artifact.env_steps == 256
-        assert artifact.tensors["normaliser.moments"][0, 0] == 256 + 256
+    artifact = Run.open("lightning_logs/version_0/run").load("policy")
+    # Two rollouts of 64 steps on each rank, after the explorer's 256.
+    assert artifact.env_steps == 256
+    assert artifact.tensors["normaliser.moments"][0, 0] == 256 + 256
 
 
 def test_a_run_is_found_again_under_another_releases_hash(run_copy, tiny_command, capsys):

@@ -7,9 +7,10 @@ from filelock import FileLock
 
 from mirage_tl import pipeline, sweep
 from mirage_tl.cli import main
+from mirage_tl.config import RunConfig
 from mirage_tl.evaluation.tables import Outcome, Results, Row, interval, write_tables
 from mirage_tl.presets import load_config
-from mirage_tl.runs import STAGES, Run
+from mirage_tl.runs import Run, needed_stages
 from mirage_tl.sweep import Study
 
 STUDY = """title: Two planners
@@ -63,7 +64,7 @@ def test_a_sweep_shares_stages_resumes_and_matches_lone_runs(
     assert main(command) == 0
     assert trained == ["explorer", "encoder", "forward", "inverse", "strides", "policy", "policy"]
     (near,) = Path("lightning_logs").glob("smoke-seed0-*")
-    for stage in STAGES:
+    for stage in needed_stages(RunConfig()):
         assert Run.open(near).load(stage).fingerprint == Run.open(tiny_run).load(stage).fingerprint
     first = stored()
     assert [step for step, _ in first["far"]["seeds"]["0"]["curve"]] == [128, 256, 384, 512]

@@ -7,6 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from mirage_tl.ranks import summed
+
 
 class Gate(nn.Module):
     """SiLU(a) · b, for the two halves of its input."""
@@ -84,9 +86,7 @@ class Normaliser(nn.Module):
     def update(self, x: Tensor) -> None:
         x = x.flatten(end_dim=-2).double()
         moments = torch.stack([x.new_full(x.shape[1:], len(x)), x.sum(0), x.square().sum(0)])
-        if torch.distributed.is_initialized():
-            torch.distributed.all_reduce(moments)
-        self.moments += moments
+        self.moments += summed(moments)
         _, mean, mean_square = self.moments / self.moments[0]
         self.mean.copy_(mean)
         self.scale.copy_((mean_square - mean**2 + 1e-4).rsqrt())

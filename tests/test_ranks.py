@@ -1,0 +1,84 @@
+"""`run` on two CPU processes. They start once, for all of these tests."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from mirage_tl.cli import main
+from mirage_tl.runs import Run
+
+TWO = ["trainer.accelerator=cpu", "trainer.devices=2", "trainer.strategy=ddp"]
+L3P = ["l3p.steps=480", "l3p.num_envs=4", "l3p.episode_steps=20", "l3p.batch_size=16"]
+L3P += ["l3p.landmarks=6", "l3p.extras=2", "l3p.mixture_batch=8", "trainer.limit_val_batches=0"]
+# A point mass learns to reach goals in a corridor, with no planner.
+LEARNS = ["run", "umaze", "env.robot=point", 'env.maze=["#####","#...#","#####"]']
+LEARNS += ["planner.source=none", "policy.subgoal=none", "policy.goal=raw"]
+LEARNS += ["policy.steps=30720", "policy.hidden=[32]", "policy.warm_start=false"]
+LEARNS += ["policy.learning_rate=0.02", "trainer.log_every_n_steps=100"]
+LEARNS += ["env.episode_steps=200", "evaluation.episodes=64", "trainer.enable_progress_bar=false"]
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory, tiny_command):
+    root = tmp_path_factory.mktemp("ranks")
+    tiny = [*tiny_command, "env.robot=point", 'env.maze=["####","#..#","####"]', "graph.nodes=12"]
+    tiny += ["env.episode_steps=40", "collect.steps=40", "collect.noise=1"]
+    tiny += ["feedback.when=always", "feedback.patience=2", "feedback.steps=15"]
+    commands = {
+        "mirage": tiny,
+        "offline": [*tiny, "--data=mirage", "policy.offline=true", "policy.iql.steps=3"],
+        "l3p": [*tiny, "method=l3p", *L3P],
+        "learns": [*LEARNS, "policy.num_envs=64", "policy.batch_size=256"],
+    }
+    commands = {name: [*each, *TWO, "--out", name] for name, each in commands.items()}
+    commands["refused"] = [*tiny, *TWO, "--out", "l3p"]
+    (root / "commands.json").write_text(json.dumps(commands))
+    script = [sys.executable, Path(__file__).with_name("on_two_ranks.py"), "commands.json"]
+    result = subprocess.run(script, cwd=root, capture_output=True, text=True, timeout=500)
+    assert result.returncode == 2, result.stderr
+    ranks = [json.loads((root / f"rank{number}.json").read_text()) for number in (0, 1)]
+    return SimpleNamespace(root=root, result=result, ranks=ranks)
+
+
+@pytest.mark.parametrize(
+    ("run", "stage"),
+    [
+        *(("mirage", each) for each in ("explorer", "encoder", "forward", "inverse", "strides")),
+        *((each, "policy") for each in ("mirage", "offline")),
+        ("l3p", "l3p"),
+    ],
+)
+def test_ranks_see_different_batches_and_end_with_equal_weights(two, run, stage):
+    first, second = (rank[run][stage] for rank in two.ranks)
+    assert first["batch"] != second["batch"]
+    assert first["weights"] == second["weights"]
+
+
+def test_edge_counts_are_pooled(two):
+    first, second = (rank["mirage"]["counts"] for rank in two.ranks)
+    assert first["own"] != second["own"]
+    assert first["pooled"] == second["pooled"] == np.add(first["own"], second["own"]).tolist()
+    assert Run.open(two.root / "mirage").graph().attempts.sum() == sum(first["pooled"])
+
+
+def test_steps_count_over_both_and_only_one_rank_speaks(two):
+    assert Run.open(two.root / "mirage").load("policy").env_steps == 512
+    assert len(list((two.root / "mirage/logs/policy").glob("events*"))) == 1
+    assert two.result.stdout.count("episodes,") == 4
+    assert two.result.stderr.count("holds another run") == 1
+    assert "Traceback" not in two.result.stderr
+
+
+def test_two_ranks_learn_as_one_does_with_the_same_total_batch(two):
+    assert main([*LEARNS, "policy.num_envs=128", "policy.batch_size=512", "--out", "one"]) == 0
+    one, both = (
+        json.loads((folder / "metrics.json").read_text())["goals_mean"]
+        for folder in (Path("one"), two.root / "learns")
+    )
+    assert one > 2
+    assert both > 0.8 * one
