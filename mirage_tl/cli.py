@@ -34,7 +34,8 @@ def main(argv: list[str] | None = None) -> int:
         if options.command in _TAKE_SETTINGS:
             _TAKE_SETTINGS[options.command](options, rest)
         else:
-            {"eval": _evaluate, "inspect": _inspect}[options.command](parser.parse_args(arguments))
+            commands = {"eval": _evaluate, "inspect": _inspect, "report": _report}
+            commands[options.command](parser.parse_args(arguments))
     except (MirageError, OSError) as error:
         print(f"mirage-tl: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -110,6 +111,18 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("--episodes", type=int, default=256, help="default: 256")
     score.add_argument("--seed", type=int, help="of starts and goals (default: the run's own)")
     score.add_argument("--json", action="store_true", help="print the metrics as JSON")
+    score.add_argument(
+        "--video",
+        nargs="?",
+        type=Path,
+        const=Path("lightning_logs/episode.gif"),
+        help="also film an episode, as a .gif or .mp4 (default: %(const)s)",
+    )
+
+    report = commands.add_parser("report", help="write an HTML page on a run, or compare several")
+    report.add_argument("runs", nargs="+", help="run folders or shipped agents")
+    report.add_argument("--episodes", type=int, default=64, help="for the pictures (default: 64)")
+    report.add_argument("--out", type=Path, help="default: lightning_logs/report.html")
     for name, purpose in _LIGHTNING_COMMANDS.items():
         commands.add_parser(name, help=purpose)
     return parser
@@ -173,13 +186,16 @@ def _run(options: argparse.Namespace, words: list[str]) -> None:
     from lightning.pytorch.utilities import rank_zero_only
 
     from mirage_tl.evaluation.score import headline
-    from mirage_tl.pipeline import PICTURE, default_folder, run_pipeline
+    from mirage_tl.folders import PICTURE, REPORT, default_folder
+    from mirage_tl.pipeline import run_pipeline
 
     folder = (options.out or default_folder(name, config)).expanduser()
     say = rank_zero_only(print)
     say(f"Run folder: {folder}", flush=True)
     say(headline(run_pipeline(config, folder)))
     say(f"The graph and some routes: {folder / PICTURE}")
+    if (folder / REPORT).is_file():
+        say(f"The report: {folder / REPORT}")
 
 
 def _collect(options: argparse.Namespace, words: list[str]) -> None:
@@ -194,7 +210,8 @@ def _collect(options: argparse.Namespace, words: list[str]) -> None:
 def _graph(options: argparse.Namespace, words: list[str]) -> None:
     _, config = _config(options, words, "env.maze=null")
     _quieten_lightning()
-    from mirage_tl.data_commands import GRAPH_PICTURE, make_graph
+    from mirage_tl.data_commands import make_graph
+    from mirage_tl.folders import GRAPH_PICTURE
 
     run = make_graph(config, options.out.expanduser())
     graph = run.graph()
@@ -241,7 +258,33 @@ def _sweep(options: argparse.Namespace, words: list[str]) -> None:
     print(f"The table: {results.with_suffix('.md')}")
 
 
+def _report(options: argparse.Namespace) -> None:
+    from mirage_tl.config import EvaluationConfig
+    from mirage_tl.settings import validated
+
+    validated(EvaluationConfig, {"episodes": options.episodes})
+    if options.out and options.out.suffix != ".html":
+        raise InputError(f"--out must name an .html file, not {options.out}")
+
+    from mirage_tl.agent import load
+    from mirage_tl.evaluation.report import Subject, write_report
+    from mirage_tl.evaluation.score import evaluate, summarise
+    from mirage_tl.folders import REPORT, RUNS
+
+    agents, subjects = {name: load(name) for name in options.runs}, []
+    for name, agent in agents.items():
+        episodes = evaluate(agent, options.episodes, agent.run.seed_for("evaluation"), None, True)
+        metrics = agent.run.metrics() or summarise(episodes)
+        subjects.append(Subject(name, agent.run, metrics, episodes))
+    path = (options.out or RUNS / REPORT).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_report(path, subjects)
+    print(f"The report: {path}")
+
+
 def _evaluate(options: argparse.Namespace) -> None:
+    if options.video and sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "egl")  # it needs no display. MuJoCo reads it on import.
     from mirage_tl.config import EvaluationConfig, RunConfig
     from mirage_tl.settings import validated
 
@@ -254,6 +297,11 @@ def _evaluate(options: argparse.Namespace) -> None:
 
     agent = load(options.agent, default_device(options.backend))
     seed = agent.run.seed_for("evaluation") if options.seed is None else options.seed
+    if options.video:
+        from mirage_tl.evaluation.video import film
+
+        film(agent, options.video.expanduser(), seed)
+        print(f"The video: {options.video}", file=sys.stderr)
     metrics = summarise(evaluate(agent, options.episodes, seed, options.backend, progress=True))
     print(json.dumps(metrics, indent=2) if options.json else headline(metrics))
 

@@ -11,12 +11,11 @@ from mirage_tl.data.formats import MINARI_ID
 from mirage_tl.data.trajectories import load_trajectories
 from mirage_tl.errors import InputError
 from mirage_tl.evaluation.plots import draw_coverage, draw_graph
-from mirage_tl.pipeline import RUNS, default_folder, run_stages
+from mirage_tl.folders import GRAPH_PICTURE, RUNS, default_folder
+from mirage_tl.pipeline import run_stages
 from mirage_tl.presets import PRESETS
 from mirage_tl.runs import SHIPPED, Run
 from mirage_tl.settings import validated
-
-GRAPH_PICTURE = "graph.png"
 
 
 def inspect(source: str, picture: Path | None) -> dict[str, Any]:

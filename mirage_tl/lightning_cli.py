@@ -1,13 +1,12 @@
 """`mirage-tl fit`, `validate` and `test`: Lightning's own command line, over any stage."""
 
-import shutil
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from mirage_tl.artifacts import load_tensors
+from mirage_tl.artifacts import copy_file, load_tensors
 from mirage_tl.data.module import RunData
 from mirage_tl.data_commands import as_run
 from mirage_tl.errors import InputError
@@ -91,7 +90,7 @@ class StageCLI(LightningCLI):
         run = Run(folder, self._run_config)
         earlier = list(STAGES)[: list(STAGES).index(stage)]
         for name in filter(source.has, earlier):
-            shutil.copyfile(source.files[name], run.files[name])
+            copy_file(source.files[name], run.files[name])
         run.describe()
         save_module(run, self.model, self._stopwatch.seconds)
         print(f"The {stage} is saved in the run folder {folder}")

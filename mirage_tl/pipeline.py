@@ -1,17 +1,15 @@
 """The stages of a run, in order."""
 
 import gc
-import glob
 import json
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from lightning import seed_everything
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
@@ -19,16 +17,18 @@ from torch_geometric.data import Data
 
 from mirage_tl import ranks
 from mirage_tl.agent import Agent
-from mirage_tl.artifacts import Artifact, digest, fingerprint, replacing, write_text
+from mirage_tl.artifacts import Artifact, copy_file, digest, fingerprint, write_text
 from mirage_tl.config import RunConfig
 from mirage_tl.data.damage import damaged
 from mirage_tl.data.exploration import explore
 from mirage_tl.data.given import given_data
 from mirage_tl.envs.maze_env import measured
-from mirage_tl.errors import BusyError, InputError
+from mirage_tl.errors import InputError
 from mirage_tl.evaluation.graph_score import score_graph
 from mirage_tl.evaluation.plots import draw_run
+from mirage_tl.evaluation.report import Subject, write_report
 from mirage_tl.evaluation.score import evaluate, headline, summarise
+from mirage_tl.folders import PICTURE, REPORT, claim, is_self_contained, trainer_flags
 from mirage_tl.graph.baselines import proximity_library
 from mirage_tl.graph.build import graph_from_tensors
 from mirage_tl.mapping import imagined_graph, observed_graph
@@ -41,24 +41,9 @@ from mirage_tl.models.offline import OfflinePolicy
 from mirage_tl.models.ppo import PPO, Explorer, walker
 from mirage_tl.models.strides import StrideModels
 from mirage_tl.practice import practise
-from mirage_tl.runs import STAGES, Run, as_begun, needed_stages
+from mirage_tl.runs import METRICS, STAGES, Run, as_begun, needed_stages
+from mirage_tl.settings import flattened
 from mirage_tl.training import TRAINER_DEFAULTS, Stopwatch, check_trainer_flags, train_stage
-
-RUNS = Path("lightning_logs")
-METRICS, PICTURE = "metrics.json", "routes.png"
-_LOCK = ".lock"
-_COSMETIC = ("trainer.enable_progress_bar", "trainer.log_every_n_steps")
-
-
-def default_folder(name: str, config: RunConfig) -> Path:
-    """A folder of its own for each config, so that the same command finds its own run again."""
-    stem = f"{name}-seed{config.seed}-"
-    # A release that adds settings changes the hash, so look for the config itself first.
-    for folder in sorted(RUNS.glob(f"{glob.escape(stem)}{'[0-9a-f]' * 8}")):
-        with suppress(InputError):
-            if _identity(Run.open(folder).config) == _identity(as_begun(config, folder)):
-                return folder
-    return RUNS / f"{stem}{digest(_identity(config))}"
 
 
 def check_run(config: RunConfig, several: bool = False) -> Strategy:
@@ -116,7 +101,7 @@ def _begin(config: RunConfig, folder: Path, held: ExitStack) -> RunConfig:
     run = Run(folder, as_begun(config, folder))
     if config.explorer.start_from is not None and not run.has("explorer"):
         walker(config.explorer.start_from, config.explorer, run.sizes)
-    held.enter_context(_claim(run))
+    held.enter_context(claim(run))
     if data is not None:
         _keep_copy(run, data.to_dict())
     return run.config
@@ -134,16 +119,12 @@ def _keep_copy(run: Run, tensors: dict[str, Tensor]) -> None:
 def _can_share(stage: str, config: RunConfig) -> bool:
     """A policy and its practice are a run's own. A user's path may hold anything."""
     given = stage == "explorer" and config.explorer.start_from is not None
-    return (
-        stage not in ("l3p", "policy", "feedback")
-        and not given
-        and isinstance(config.env.robot, str)
-    )
+    return stage not in ("l3p", "policy", "feedback") and not given and is_self_contained(config)
 
 
 def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -> None:
     """A stage is fixed by its seed, settings and sources, so another run's copy is as good."""
-    flags = {key: value for key, value in _identity(run.config).items() if "trainer." in key}
+    flags = flattened(trainer_flags(run.config), "trainer.")
     inputs = [run.config.seed, run.settings(stage), run.sources(stage), flags]
     kept = shared / f"{stage}-{digest(inputs, 16)}.pt"
     shared.mkdir(parents=True, exist_ok=True)
@@ -154,77 +135,7 @@ def _build_once(run: Run, stage: str, build: Callable[[], None], shared: Path) -
         else:
             build()
             source, target = run.files[stage], kept
-        with source.open("rb") as original, replacing(target) as file:
-            shutil.copyfileobj(original, file)
-
-
-@contextmanager
-def _claim(run: Run) -> Iterator[None]:
-    """Holds the run's folder, provided that it is empty or holds this very run."""
-    folder = run.folder
-    if folder.is_file():
-        raise InputError(f"{folder} is a file, not a folder")
-    if any(folder.glob("[!.]*")) and not (folder / "config.yaml").is_file():
-        raise InputError(f"{folder} is not empty and holds no run: choose another --out")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise BusyError(f"{folder} is in use by another process") from None
-    try:
-        if (folder / "config.yaml").is_file():
-            _check_same_run(run)
-        else:
-            run.describe()
-        yield
-    finally:
-        lock.release()
-
-
-def _check_same_run(run: Run) -> None:
-    theirs, ours = _identity(Run.open(run.folder).config), _identity(run.config)
-    done = [stage for stage in STAGES if run.has(stage)]
-    for stage in done:  # config.yaml may have been edited since
-        settings = run.load(stage).settings
-        if not (stage == "trajectories" and run.config.data):
-            theirs |= {k: v for k, v in _flatten(settings).items() if v != ours.get(k)}
-    changes = [
-        f"{key} is {theirs.get(key)} there and {ours.get(key)} here"
-        for key in sorted(theirs.keys() | ours.keys())
-        if theirs.get(key) != ours.get(key)
-    ]
-    if changes:
-        raise InputError(
-            f"{run.folder} holds another run ({'; '.join(changes[:5])}): choose another --out"
-        )
-    for stage in done:
-        if missing := [source for source in run.load(stage).sources if source not in done]:
-            raise InputError(
-                f"{run.files[missing[0]]} is missing, but {run.files[stage].name} was built from "
-                "it: put it back, or delete the later stages too"
-            )
-    actor = "l3p" if run.config.method == "l3p" else "policy"
-    if actor not in done and (run.folder / METRICS).is_file():
-        raise InputError(
-            f"{run.files[actor]} is missing, but {METRICS} holds its score: put it back, or "
-            f"delete {METRICS} too"
-        )
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= (
-            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat
-
-
-def _identity(config: RunConfig) -> dict[str, Any]:
-    """The settings that make one run differ from another."""
-    settings = _flatten(config.model_dump(mode="json"))
-    return {key: value for key, value in settings.items() if key not in _COSMETIC}
+        copy_file(source, target)
 
 
 class _Pipeline:
@@ -287,12 +198,9 @@ class _Pipeline:
             ranks.on_first(partial(run.save, "feedback", tensors, stopwatch.seconds, steps))
 
     def metrics(self) -> dict[str, Any]:
-        if not (path := self.run.folder / METRICS).is_file():
+        if not self.run.metrics():
             self.score()
-        try:
-            return json.loads(path.read_bytes())
-        except ValueError:
-            raise InputError(f"{path} is damaged: delete it to score again") from None
+        return self.run.metrics()
 
     def score(self) -> None:
         stopwatch, run, config = Stopwatch(), self.run, self.run.config
@@ -320,4 +228,6 @@ class _Pipeline:
             "seconds": round(sum(seconds.values()), 1),
             "stage_seconds": {stage: round(value, 1) for stage, value in seconds.items()},
         }
+        subject = Subject(run.folder.resolve().name, agent.run, metrics, episodes)
+        write_report(run.folder / REPORT, [subject])
         write_text(run.folder / METRICS, json.dumps(metrics, indent=2) + "\n")

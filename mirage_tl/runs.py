@@ -22,6 +22,7 @@ from mirage_tl.presets import PRESETS, load_config, read_settings, to_yaml
 from mirage_tl.settings import validated
 
 SHIPPED = Path(__file__).parent / "agents"
+METRICS = "metrics.json"
 REFRESHED = "representation.own_"  # in a policy's tensors, starts the end-to-end copy of a stage
 LANDMARK_GRAPH = "graph."  # in L3P's tensors, starts those of its graph
 
@@ -40,7 +41,7 @@ STAGES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     ),
     "l3p": (("method", "env", "l3p", "planner"), ("explorer",)),
     "policy": (
-        ("env", "planner", "policy", "feedback.when", "feedback.patience"),
+        ("env", "graph", "planner", "policy", "feedback.when", "feedback.patience"),
         ("explorer", "encoder", "forward", "inverse", "imagination", "l3p"),
     ),
     "feedback": (("feedback",), ("encoder", "strides", "imagination", "policy")),
@@ -84,6 +85,13 @@ def as_begun(config: RunConfig, folder: Path) -> RunConfig:
     config.bridging.derive(method="paper")
     config.fit_to(config.env, cells=0)  # its budgets did not follow the maze
     return config
+
+
+def versions() -> str:
+    """The text of a run's `versions.json`."""
+    found = {name: version(name) for name in _LIBRARIES}
+    found |= {"python": platform.python_version(), "format": str(FORMAT_VERSION)}
+    return json.dumps(found, indent=2) + "\n"
 
 
 def _within(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
@@ -131,10 +139,14 @@ class Run:
 
     def describe(self) -> None:
         """Writes the resolved config, and the versions that run it."""
-        versions = {name: version(name) for name in _LIBRARIES}
-        versions |= {"python": platform.python_version(), "format": str(FORMAT_VERSION)}
         write_text(self.folder / "config.yaml", to_yaml(self.config))
-        write_text(self.folder / "versions.json", json.dumps(versions, indent=2) + "\n")
+        write_text(self.folder / "versions.json", versions())
+
+    def checkpoint(self, stage: str) -> Path:
+        return self.folder / "checkpoints" / f"{stage}.ckpt"
+
+    def logs(self, stage: str) -> Path:
+        return self.folder / "logs" / stage
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -179,6 +191,14 @@ class Run:
                     )
             self._loaded[stage] = artifact
         return self._loaded[stage]
+
+    def metrics(self) -> dict[str, Any]:
+        """The stored score, which is empty until the run has been scored."""
+        path = self.folder / METRICS
+        try:
+            return json.loads(path.read_bytes()) if path.is_file() else {}
+        except ValueError:
+            raise InputError(f"{path} is damaged: delete it to score again") from None
 
     def with_tensors(self, stage: str, tensors: dict[str, Tensor]) -> "Run":
         """This run with other tensors for a stage, in memory only."""

@@ -12,7 +12,8 @@ from mirage_tl.artifacts import digest, write_text
 from mirage_tl.config import RunConfig
 from mirage_tl.errors import BusyError, InputError
 from mirage_tl.evaluation.tables import Kind, Outcome, Results, Row, learning_curve, write_tables
-from mirage_tl.pipeline import RUNS, check_run, default_folder, run_pipeline
+from mirage_tl.folders import RUNS, default_folder
+from mirage_tl.pipeline import check_run, run_pipeline
 from mirage_tl.presets import CONFIGS, PRESETS, blaming, load_config, read_settings, resolved
 from mirage_tl.settings import Section, Seed, Weight, validated
 

@@ -146,14 +146,14 @@ def train_stage(run: Run, module_type: type[StageModule]) -> None:
     """Trains a module and saves it in the run, going on from its checkpoint if it has one."""
     stage, stopwatch = module_type.stage, Stopwatch()
     module = module_type(getattr(run.config, stage), run.sizes)
-    checkpoint = run.folder / "checkpoints" / f"{stage}.ckpt"
+    checkpoint = run.checkpoint(stage)
     callbacks = [stopwatch, Checkpointer(checkpoint)]
     online, share = not module.automatic_optimization, module.validation_share
     validation = {"val_check_interval": share} if share else {"limit_val_batches": 0}
     flags = TRAINER_DEFAULTS | validation | run.config.trainer
     if flags.get("enable_progress_bar") is not False:
         callbacks.append(_StageProgress(refresh_rate=1 if online else 25))
-    logger = TensorBoardLogger(run.folder, name="logs", version=stage, default_hp_metric=False)
+    logger = TensorBoardLogger(run.logs(stage), name="", version="", default_hp_metric=False)
     trainer = Trainer(**flags, logger=logger, callbacks=callbacks, enable_checkpointing=False)
     data = RunData(str(run.folder))
     data.run = run  # it has the trajectories in memory already

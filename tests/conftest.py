@@ -5,6 +5,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
+from mirage_tl import pipeline
 from mirage_tl.cli import main
 from mirage_tl.envs.maze import Maze
 
@@ -29,6 +30,13 @@ TINY = [
 def seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def without_pictures(monkeypatch):
+    """They are half of a tiny run's time. `tiny_run` and commands in other processes draw them."""
+    for name in ("draw_run", "write_report"):
+        monkeypatch.setattr(pipeline, name, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

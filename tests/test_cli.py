@@ -44,6 +44,7 @@ def test_the_smoke_preset_runs_every_stage():
     assert (metrics["episodes"], metrics["env_steps"]) == (16, 2 * 32768 + 64 * 100 + 16 * 2 * 50)
     assert list(metrics["stage_seconds"]) == [*STAGES, "evaluation"]
     assert (folder / "routes.png").read_bytes().startswith(b"\x89PNG")
+    assert "goals in 1000 training steps" in (folder / "report.html").read_text()
     for stage in ("encoder", "forward", "inverse"):
         losses = logged(folder / "logs" / stage, "val/loss")
         assert losses[-1] < losses[0]
@@ -99,15 +100,38 @@ def test_an_interrupted_stage_goes_on_from_its_checkpoint(tiny_command, monkeypa
     assert Run.open("run").load("policy").env_steps == 512
 
 
-def test_other_results_are_never_overwritten(run_copy, tiny_command, capsys):
+def test_other_files_are_never_overwritten(run_copy, tiny_command, capsys):
     Path("notes").mkdir()
     Path("notes/metrics.json").write_text("mine")
     before = contents(".")
-    assert main([*tiny_command, "--out", str(run_copy), "graph.nodes=9"]) == 2
-    assert "graph.nodes is 100 there and 9 here" in capsys.readouterr().err
     assert main([*tiny_command, "--out", "notes"]) == 2
     assert "not empty" in capsys.readouterr().err
+    assert main([*tiny_command, "--out", "copy", "--data", "copy"]) == 2
+    assert "which it would replace" in capsys.readouterr().err
     assert contents(".") == before
+
+
+def test_a_changed_config_reruns_what_it_affects_and_keeps_the_earlier_run(
+    run_copy, tiny_run, tiny_command
+):
+    before = contents(run_copy)
+    assert main([*tiny_command, "--out", str(run_copy), "policy.gamma=0.5"]) == 0
+    after = contents(run_copy)
+    rerun = {path.stem for path in run_copy.glob("*.pt") if after[path] != before[path]}
+    assert rerun == {"policy", "feedback"}
+    assert Run.open(run_copy).config.policy.gamma == 0.5
+    assert fingerprints(run_copy / "earlier/1") == fingerprints(tiny_run)
+    assert Run.open(run_copy / "earlier/1").metrics() == Run.open(tiny_run).metrics()
+
+
+def test_a_new_default_folder_reuses_a_namesakes_stages(run_copy, tiny_command, capsys):
+    Path("lightning_logs").mkdir()
+    before = contents(run_copy.rename("lightning_logs/smoke-seed0-0123abcd"))
+    assert main([*tiny_command, "evaluation.episodes=3"]) == 0
+    assert f"Reusing {', '.join(STAGES)} from" in capsys.readouterr().err
+    assert contents("lightning_logs/smoke-seed0-0123abcd") == before
+    scores = (Run.open(each).metrics() for each in Path("lightning_logs").iterdir())
+    assert {score["episodes"] for score in scores} == {3, 4}
 
 
 def test_an_edited_config_does_not_pass_for_the_finished_run(run_copy, capsys):

@@ -36,7 +36,7 @@ def two(tmp_path_factory, tiny_command):
         "learns": [*LEARNS, "policy.num_envs=64", "policy.batch_size=256"],
     }
     commands = {name: [*each, *TWO, "--out", name] for name, each in commands.items()}
-    commands["refused"] = [*tiny, *TWO, "--out", "l3p"]
+    commands["refused"] = [*tiny, *TWO, "--out", "commands.json"]
     (root / "commands.json").write_text(json.dumps(commands))
     script = [sys.executable, Path(__file__).with_name("on_two_ranks.py"), "commands.json"]
     result = subprocess.run(script, cwd=root, capture_output=True, text=True, timeout=500)
@@ -70,7 +70,7 @@ def test_steps_count_over_both_and_only_one_rank_speaks(two):
     assert Run.open(two.root / "mirage").load("policy").env_steps == 512
     assert len(list((two.root / "mirage/logs/policy").glob("events*"))) == 1
     assert two.result.stdout.count("episodes,") == 4
-    assert two.result.stderr.count("holds another run") == 1
+    assert two.result.stderr.count("is a file, not a folder") == 1
     assert "Traceback" not in two.result.stderr
 
 

@@ -9,6 +9,7 @@ from mirage_tl import pipeline, sweep
 from mirage_tl.cli import main
 from mirage_tl.config import RunConfig
 from mirage_tl.evaluation.tables import Outcome, Results, Row, interval, write_tables
+from mirage_tl.folders import default_folder
 from mirage_tl.presets import load_config
 from mirage_tl.runs import Run, needed_stages
 from mirage_tl.sweep import Study
@@ -74,7 +75,7 @@ def test_a_sweep_shares_stages_resumes_and_matches_lone_runs(
     shutil.move("lightning_logs", "earlier")
     trained.clear()
     config = load_config("smoke", ["trainer.log_every_n_steps=1", *tiny_command[2:], "seed=1"])
-    busy = pipeline.default_folder("smoke", config)
+    busy = default_folder("smoke", config)
     busy.mkdir(parents=True)
     with FileLock(busy / ".lock"):
         assert main([*command, "--seeds", "0", "1"]) == 0

@@ -25,11 +25,11 @@ def draw_run(
     figure = Figure(figsize=(10, 6), layout="constrained")
     left, right = figure.subplots(1, 2)
     for axes in (left, right):
-        _draw_maze(axes, env)
+        draw_maze(axes, env)
     if graph is None:
         left.set_title("No learned graph")
     else:
-        _draw_graph(figure, left, graph)
+        draw_edges(figure, left, graph)
     _draw_routes(right, episodes)
     figure.suptitle(title, fontsize=10)
     _save(figure, path)
@@ -37,8 +37,8 @@ def draw_run(
 
 def draw_graph(path: Path, env: EnvConfig, graph: Data) -> None:
     figure = Figure(figsize=(8, 7), layout="constrained")
-    _draw_maze(axes := figure.subplots(), env)
-    _draw_graph(figure, axes, graph)
+    draw_maze(axes := figure.subplots(), env)
+    draw_edges(figure, axes, graph)
     _save(figure, path)
 
 
@@ -63,7 +63,7 @@ def _plane(points: Tensor) -> Tensor:
     return F.pad(points, (0, 2 - points.shape[-1]))
 
 
-def _draw_maze(axes: Axes, env: EnvConfig) -> None:
+def draw_maze(axes: Axes, env: EnvConfig) -> None:
     axes.set_aspect("equal")
     axes.set_xlabel("metres")
     if env.maze is None:
@@ -76,7 +76,7 @@ def _draw_maze(axes: Axes, env: EnvConfig) -> None:
     axes.set(xlim=xlim, ylim=ylim)
 
 
-def _draw_graph(figure: Figure, axes: Axes, graph: Data) -> None:
+def draw_edges(figure: Figure, axes: Axes, graph: Data, columns: int = 5) -> None:
     edges = graph.pos[graph.edge_index.T]
     confirmed = graph.confirmed if "confirmed" in graph else torch.zeros_like(graph.imagined)
     for label, segments, colour, width, style in (
@@ -92,7 +92,7 @@ def _draw_graph(figure: Figure, axes: Axes, graph: Data) -> None:
     axes.plot(*_plane(graph.pos).T, "k.", markersize=3)
     axes.set_title(f"Latent graph: {graph.num_nodes} nodes")
     if handles := axes.get_legend_handles_labels()[0]:
-        legend = figure.legend(handles=handles, loc="outside lower left", ncols=5, fontsize=8)
+        legend = figure.legend(handles=handles, loc="outside lower left", ncols=columns, fontsize=8)
         for line in legend.get_lines():
             line.set_linewidth(2)
 
@@ -106,4 +106,38 @@ def _draw_routes(axes: Axes, episodes: TensorDict) -> None:
         label = "goal" if number == 0 else None
         axes.plot(*_plane(targets[:_GOALS_SHOWN]).T, "*", color=colour, markersize=12, label=label)
     axes.set_title(f"Routes to the first {_GOALS_SHOWN} goals of the first episodes")
-    axes.legend(loc="upper center", ncols=2, fontsize=8, borderaxespad=0.2)
+    _legend(axes)
+
+
+def _legend(axes: Axes) -> None:
+    axes.legend(loc="upper center", ncols=4, fontsize=8, borderaxespad=0.2, columnspacing=1)
+
+
+def draw_plans(axes: Axes, episodes: TensorDict) -> None:
+    for number, episode in enumerate(episodes[:_EPISODES_SHOWN].unbind(0)):
+        first = (episode["targets"] == episode["targets"][0]).all(-1)
+        for label, points, style, width in (
+            ("walked", episode["positions"][first], "-", 1.5),
+            ("planned", episode["subgoals"][first], ".--", 0.7),
+            ("start", episode["positions"][:1], "o", 0),
+            ("goal", episode["targets"][:1], "*", 0),
+        ):
+            (line,) = axes.plot(*_plane(points).T, style, color=f"C{number}", linewidth=width)
+            line.set(markersize=4 if width else 10, label=label if number == 0 else "_")
+    _legend(axes)
+
+
+def draw_failures(axes: Axes, ends: Tensor, causes: dict[str, Tensor]) -> None:
+    for (cause, flags), marker in zip(causes.items(), "Xs^o", strict=True):
+        axes.plot(*_plane(ends[flags]).T, marker, alpha=0.7, label=f"{int(flags.sum())} {cause}")
+    _legend(axes)
+
+
+def draw_latents(maze_axes: Axes, latent_axes: Axes, graph: Data) -> None:
+    """Each node has one colour in both: red grows with x, and green with y."""
+    points, centred = _plane(graph.pos), graph.x - graph.x.mean(0)
+    shares = (points - points.amin(0)) / (points.amax(0) - points.amin(0)).clamp(min=1e-9)
+    colours = F.pad(0.9 * shares, (0, 1), value=0.5).tolist()
+    components = centred @ torch.linalg.svd(centred, full_matrices=False)[2][:2].T
+    for axes, where in ((maze_axes, points), (latent_axes, _plane(components))):
+        axes.scatter(*where.T, c=colours, s=14)

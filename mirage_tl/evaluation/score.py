@@ -20,11 +20,16 @@ def evaluate(
     """Plays episodes on a back end of ours, or in the stock environment for `gymnasium`."""
     if backend == "gymnasium":
         return play_stock(agent, episodes, seed, progress)
+    played = play(scoring_env(agent, episodes, seed, backend), agent.actor, progress)
+    goals_move_on = agent.run.config.evaluation.apart is None
+    return played.exclude("ended_at_goal") if goals_move_on else played
+
+
+def scoring_env(agent: Agent, worlds: int, seed: int, backend: str | None = None) -> TransformedEnv:
     config = validated(EnvConfig, agent.run.config.env.model_dump() | {"backend": backend})
     forces, apart = "contact_forces" in agent.actor.in_keys, agent.run.config.evaluation.apart
-    env = build_env(config, episodes, agent.device, seed, contact_forces=forces, apart=apart)
-    played = play(TransformedEnv(env, agent.make_transforms()), agent.actor, progress)
-    return played.exclude("ended_at_goal") if apart is None else played  # its goals move on
+    env = build_env(config, worlds, agent.device, seed, contact_forces=forces, apart=apart)
+    return TransformedEnv(env, agent.make_transforms())
 
 
 def summarise(episodes: TensorDict) -> dict[str, Any]:

@@ -73,7 +73,16 @@ def interval(row: Row) -> tuple[float, float]:
         count, spread = len(means), means.std(ddof=1)
     else:
         count, spread = scores[0]["episodes"], scores[0]["goals_std"]
-    return float(means.mean()), float(stats.t.ppf(0.975, count - 1) * spread / math.sqrt(count))
+    return float(means.mean()), half_interval(spread, count)
+
+
+def half_interval(deviation: float, count: int) -> float:
+    return float(stats.t.ppf(0.975, count - 1) * deviation / math.sqrt(count))
+
+
+def success_interval(share: float, count: int) -> tuple[float, float]:
+    """Wilson's, at 95%."""
+    return stats.binomtest(round(share * count), count).proportion_ci(method="wilson")
 
 
 def write_tables(results: Results, path: Path, kind: Kind = "goals") -> None:

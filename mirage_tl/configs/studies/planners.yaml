@@ -3,9 +3,8 @@ seeds: [0]
 overrides: [evaluation.episodes=64]
 conditions:
   U: []
-  Medium: [env.maze=medium]
+  Medium: [env.maze=medium, l3p.steps=400000, l3p.landmarks=80]
 runs:
   graph: {config: gaps}
   graph, commit and bar: {config: gaps, overrides: [planner.mode=commit]}
   landmarks: {config: landmarks}
-  landmarks, replanning at every step: {config: landmarks, overrides: [planner.mode=lookahead]}

@@ -1,0 +1,73 @@
+"""A film of one episode. Nothing else in the package needs OpenGL."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import imageio.v3 as iio
+import mujoco
+import numpy as np
+import torch
+
+from mirage_tl.agent import Agent
+from mirage_tl.artifacts import replacing
+from mirage_tl.data.rollouts import take, transitions
+from mirage_tl.envs.physics import build_model
+from mirage_tl.errors import InputError, MirageError
+from mirage_tl.evaluation.score import scoring_env
+
+_SIDE = 480  # pixels
+_FRAME_SECONDS = 0.1  # of the simulation, and the film runs at twice its speed
+_FRAMES_A_SECOND = 20
+_MARKS = {"desired_goal": (1.0, (0.9, 0.1, 0.1, 0.8)), "subgoal": (0.5, (1.0, 0.8, 0.0, 1.0))}
+
+
+def film(agent: Agent, path: Path, seed: int) -> None:
+    """From above: the robot, its goal in red and its subgoal in yellow."""
+    config, robot = agent.run.config.env, agent.run.robot
+    if path.suffix not in (".gif", ".mp4"):
+        raise InputError(f"--video must name a .gif or an .mp4 file, not {path}")
+    if path.suffix == ".mp4" and find_spec("imageio_ffmpeg") is None:
+        raise InputError("an .mp4 needs ffmpeg: pip install 'mirage-tl[video]', or name a .gif")
+    if config.maze is None:
+        raise InputError("--video draws our own mazes, and this agent's environment is Gymnasium's")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    model = build_model(robot, config.layout)
+    model.vis.global_.offwidth = model.vis.global_.offheight = _SIDE
+    try:
+        renderer = mujoco.Renderer(model, _SIDE, _SIDE)
+    except (AttributeError, ImportError, RuntimeError, mujoco.FatalError) as error:
+        raise MirageError(
+            f"OpenGL did not start ({error}): install EGL, such as Debian's libegl1"
+        ) from None
+
+    stream = transitions(scoring_env(agent, 1, seed), agent.actor)
+    steps = take(stream, config.episode_steps, ["observation", "achieved_goal", *_MARKS])[0].cpu()
+    every = max(1, round(_FRAME_SECONDS / (model.opt.timestep * robot.frame_skip)))
+    data, camera, frames = mujoco.MjData(model), mujoco.MjvCamera(), []
+    centres = config.layout.centres(config.layout.walls)
+    camera.lookat[:2] = (centres.min(0) + centres.max(0)) / 2
+    camera.distance, camera.azimuth, camera.elevation = 1.3 * np.ptp(centres, 0).max(), 90, -90
+    with renderer:
+        for step in steps[::every].unbind(0):
+            state = torch.cat([step["achieved_goal"][: robot.observed_from], step["observation"]])
+            data.qpos[:] = state[: model.nq]
+            mujoco.mj_forward(model, data)
+            renderer.update_scene(data, camera)
+            scene = renderer.scene
+            for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
+                scene.flags[flag] = False  # they are most of a software renderer's work
+            for key, (share, colour) in _MARKS.items():
+                mujoco.mjv_initGeom(
+                    scene.geoms[scene.ngeom],
+                    mujoco.mjtGeom.mjGEOM_SPHERE,
+                    np.full(3, share * 0.45 * robot.scale),
+                    np.append(step[key].numpy(), 0.0),
+                    np.eye(3).ravel(),
+                    np.float32(colour),
+                )
+                scene.ngeom += 1
+            frames.append(renderer.render())
+    rate = {"fps": _FRAMES_A_SECOND}
+    options = rate if path.suffix == ".mp4" else {"duration": 1000 / rate["fps"], "loop": 0}
+    with replacing(path) as file:
+        file.write(iio.imwrite("<bytes>", frames, extension=path.suffix, **options))  # type: ignore[call-overload]
