@@ -91,6 +91,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides it
+        if not isinstance(cause, OSError):
+            raise
+        raise OSError(f"{path} could not be written: {cause.strerror or cause}") from None
     finally:
         partial.unlink(missing_ok=True)
 

@@ -1,10 +1,15 @@
+import json
+import resource
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import mirage_tl
-from mirage_tl.artifacts import replacing
+from mirage_tl.artifacts import FORMAT_VERSION, Artifact, replacing
+from mirage_tl.cli import main
 from mirage_tl.errors import InputError
 from mirage_tl.runs import Run
 
@@ -69,3 +74,29 @@ def test_a_failed_write_leaves_the_old_file():
         fail_halfway()
     assert path.read_text() == "old"
     assert list(Path().iterdir()) == [path]
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_good_file():
+    Artifact("graph", {"x": torch.ones(1)}, {}).save(path := Path("graph.pt"))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"graph\.pt could not be written: File too large"):
+            Artifact("graph", {"x": torch.zeros(10**6)}, {}).save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert Artifact.load(path, "graph").tensors["x"].tolist() == [1]
+    assert list(Path().iterdir()) == [path]
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_run_of_each_stored_format_acts_as_it_did_and_counts_as_finished(version):
+    stored = Path(__file__).parent / "stored" / f"format-{version}"
+    case = json.loads(stored.with_suffix(".json").read_text())
+    action = mirage_tl.load(stored).act(case["observation"])
+    np.testing.assert_allclose(action, case["action"], atol=1e-4)
+    shutil.copytree(stored, "run")
+    assert main(["run", "run/config.yaml", "--out", "run"]) == 0
+    assert {path.name: path.read_bytes() for path in Path("run").glob("[!.]*")} == {
+        path.name: path.read_bytes() for path in stored.iterdir()
+    }

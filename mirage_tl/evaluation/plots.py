@@ -140,4 +140,4 @@ def draw_latents(maze_axes: Axes, latent_axes: Axes, graph: Data) -> None:
     colours = F.pad(0.9 * shares, (0, 1), value=0.5).tolist()
     components = centred @ torch.linalg.svd(centred, full_matrices=False)[2][:2].T
     for axes, where in ((maze_axes, points), (latent_axes, _plane(components))):
-        axes.scatter(*where.T, c=colours, s=14)
+        axes.scatter(where[:, 0], where[:, 1], c=colours, s=14)

@@ -63,7 +63,7 @@ def film(agent: Agent, path: Path, seed: int) -> None:
                     np.full(3, share * 0.45 * robot.scale),
                     np.append(step[key].numpy(), 0.0),
                     np.eye(3).ravel(),
-                    np.float32(colour),
+                    np.array(colour, np.float32),
                 )
                 scene.ngeom += 1
             frames.append(renderer.render())

@@ -85,8 +85,10 @@ class LandmarkPlanner(Observer):
         if not far.any():
             return node, held
         nodes = torch.cat([self.landmarks.expand(int(far.sum()), -1, -1), goal[far, None]], dim=1)
-        state = (each[far, None].expand(-1, nodes.shape[1], -1) for each in (observation, position))
-        steps = self.model.steps_to(*state, nodes).relu()
+        observation, position = (
+            each[far, None].expand(-1, nodes.shape[1], -1) for each in (observation, position)
+        )
+        steps = self.model.steps_to(observation, position, nodes).relu()
         commits = config.mode == "commit"
         bar = (torch.arange(nodes.shape[1], device=goal.device) == barred[far]) & commits
         totals = cut_off(steps + 2 * FAR * bar, config.cutoff)
