@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from mirage_tl.blocks import in_blocks
 from mirage_tl.config import EnvConfig
 from mirage_tl.graph.build import crossings, edge_lengths, keep_edges
 from mirage_tl.graph.kmeans import nearest
@@ -18,13 +19,15 @@ _SHORT = 3  # cells: the way round even a single wall cell is longer
 def crosses_wall(segments: Tensor, env: EnvConfig) -> Tensor:
     """[n]: whether [n, 2, 2] segments pass through a wall, by clipping them to each box."""
     centres, halves = (segments.new_tensor(part) for part in env.layout.boxes())
-    hits = []
-    for start, end in (block[:, None].unbind(2) for block in segments.split(1024)):
+
+    def hits(block: Tensor) -> Tensor:
+        start, end = block[:, None].unbind(2)
         # The shares of the segment at which it meets each side. Parallel to it, they are infinite.
         low, high = ((centres + side - start) / (end - start) for side in (-halves, halves))
         enters, leaves = low.minimum(high).amax(-1), low.maximum(high).amin(-1)
-        hits.append((enters.clamp(min=0) < leaves.clamp(max=1)).any(-1))
-    return torch.cat(hits)
+        return (enters.clamp(min=0) < leaves.clamp(max=1)).any(-1)
+
+    return in_blocks(hits, segments, 1024)
 
 
 def score_graph(

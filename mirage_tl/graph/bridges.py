@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.data import Data
 
+from mirage_tl.blocks import in_blocks
 from mirage_tl.config import BridgingConfig, GraphConfig
 from mirage_tl.graph.baselines import ranked_pairs
 from mirage_tl.graph.build import (
@@ -114,8 +115,11 @@ class Bridger:
         longest = float(edge_lengths(graph, pairs).max())
         points = 2 + int(_CHECKS_PER_STRIDE * longest / self.stride)
         nodes, course = graph.pos[bridge_numbers(graph) == 0], course or self.models.propose
-        blocks = pairs.split(_COURSES_AT_ONCE, dim=1)
-        return torch.cat([self.models.doubt(course(nodes, block, points)) for block in blocks])
+        return in_blocks(
+            lambda block: self.models.doubt(course(nodes, block.T, points)),
+            pairs.T,
+            _COURSES_AT_ONCE,
+        )
 
     def _choose(self, graph: Data, route: Tensor, pairs: Tensor, doubt: Tensor) -> Tensor:
         """The proposals to build: short, sure and central ones first.
@@ -231,9 +235,12 @@ def _pooled(graph: Data, pairs: Tensor, doubt: Tensor, radius: float) -> Tensor:
     """
     ends = graph.pos[pairs.T]
     both_ways, doubts = torch.cat([ends, ends.flip(1)]).flatten(1), doubt.repeat(2)
-    blocks = ends.flatten(1).split(_COURSES_AT_ONCE // 16)
-    alongside = ((torch.cdist(block, both_ways) <= radius).float() for block in blocks)
-    return torch.cat([(near @ doubts + _WALL) / (near.sum(1) + 1) for near in alongside])
+
+    def mean_alongside(block: Tensor) -> Tensor:
+        near = (torch.cdist(block, both_ways) <= radius).float()
+        return (near @ doubts + _WALL) / (near.sum(1) + 1)
+
+    return in_blocks(mean_alongside, ends.flatten(1), _COURSES_AT_ONCE // 16)
 
 
 def _straight(nodes: Tensor, pairs: Tensor, points: int) -> Tensor:

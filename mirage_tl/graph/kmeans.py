@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mirage_tl.blocks import in_blocks
+
 _BLOCK = 2**20  # distances held at once
 _MAX_POINTS = 2**20  # more than these are sampled
 _SEEDING_POINTS = 32  # per cluster
@@ -12,9 +14,12 @@ def nearest(points: Tensor, centroids: Tensor) -> Tensor:
     """Eq. 4: the index of the nearest centroid to each of [..., d] points."""
     # argmin |z - c|² = argmin |c|²/2 - z·c
     half_norms = centroids.square().sum(-1) / 2
-    blocks = points.flatten(end_dim=-2).split(max(1, _BLOCK // len(centroids)))
-    found = [torch.addmm(half_norms, block, centroids.T, alpha=-1).min(-1)[1] for block in blocks]
-    return torch.cat(found).view(points.shape[:-1])
+    found = in_blocks(
+        lambda block: torch.addmm(half_norms, block, centroids.T, alpha=-1).min(-1)[1],
+        points.flatten(end_dim=-2),
+        _BLOCK // len(centroids),
+    )
+    return found.view(points.shape[:-1])
 
 
 def cluster_means(values: Tensor, cluster: Tensor, clusters: int) -> tuple[Tensor, Tensor]:

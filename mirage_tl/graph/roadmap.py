@@ -1,11 +1,13 @@
 """The motion-planning baseline's graph. Unlike the learned one, it is made from the true walls."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from mirage_tl.blocks import in_blocks
 from mirage_tl.config import MAX_NODES, GraphConfig
 from mirage_tl.envs.maze import CELL_SIZE, Maze
 from mirage_tl.errors import InputError
@@ -22,10 +24,10 @@ def roadmap(maze: Maze, encode: Callable[[Tensor], Tensor], costs: GraphConfig) 
     scale = maze.cell / CELL_SIZE  # the lattice is laid out at the ants' scale
     centres, halves = (torch.from_numpy(part / scale).float() for part in maze.boxes())
 
-    def clearance(points: Tensor) -> Tensor:
-        gaps = (((rows[:, None] - centres).abs() - halves).relu() for rows in points.split(1024))
-        return torch.cat([gap.norm(dim=-1).amin(1) for gap in gaps])
+    def gap(points: Tensor) -> Tensor:
+        return ((points[:, None] - centres).abs() - halves).relu().norm(dim=-1).amin(1)
 
+    clearance = partial(in_blocks, gap, size=1024)
     spans = zip(centres.amin(0).tolist(), centres.amax(0).tolist(), strict=True)
     points = torch.cartesian_prod(*(torch.arange(*span, _SPACING) for span in spans))
     points = points[clearance(points) >= _MARGIN]

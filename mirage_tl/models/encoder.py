@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor
 
+from mirage_tl.blocks import in_blocks
 from mirage_tl.config import EncoderConfig
 from mirage_tl.data.trajectories import WindowSampler, goal_space, load_trajectories, split
 from mirage_tl.models.base import Sampler, StageModule
@@ -92,10 +93,7 @@ class Encoder(StageModule):
     def encode_trajectories(self, trajectories: TensorDict, masked: bool) -> Tensor:
         """[rows, latent], in bounded memory."""
         flag = torch.tensor(masked, device=trajectories["action"].device)
-        latents = trajectories["action"].new_empty(len(trajectories), self.config.latent_size)
-        for rows, out in zip(trajectories.split(_CHUNK), latents.split(_CHUNK), strict=True):
-            out.copy_(self(states_of(rows), flag))
-        return latents
+        return in_blocks(lambda rows: self(states_of(rows), flag), trajectories, _CHUNK)
 
     def prepare(self, run: Run) -> None:
         device = self.trainer.strategy.root_device

@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from mirage_tl.blocks import in_blocks
 from mirage_tl.config import PlannerConfig
 from mirage_tl.graph.landmarks import FAR, costs_to_goal, cut_off, edge_costs, soft_floyd
 from mirage_tl.transforms.base import Observer, Values
@@ -51,7 +52,7 @@ class LandmarkPlanner(Observer):
         costs = last.get("costs", goal.new_zeros(*goal.shape[:-1], count))
         if new_goal.any():
             costs = costs.clone()
-            costs[new_goal] = self._search(goal[new_goal])
+            costs[new_goal] = in_blocks(self._search, goal[new_goal], _BLOCK // count**2)
         # Nothing is held at a new goal, so nothing is barred.
         node = torch.where(new_goal[..., None], -1, last.get("node", -1))
         left = torch.where(new_goal[..., None], 0.0, last.get("left", 0.0) - 1)
@@ -68,12 +69,9 @@ class LandmarkPlanner(Observer):
 
     def _search(self, goals: Tensor) -> Tensor:
         """h: [goals, landmarks]"""
-        config, costs = self.config, []
-        for block in goals.split(max(1, _BLOCK // len(self.landmarks) ** 2)):
-            steps = self.model.steps_between(self.landmarks, block[:, None]).relu()
-            last_leg = cut_off(steps, config.cutoff)
-            costs.append(costs_to_goal(self.tables, last_leg, config.temperature))
-        return torch.cat(costs)
+        steps = self.model.steps_between(self.landmarks, goals[:, None]).relu()
+        last_leg = cut_off(steps, self.config.cutoff)
+        return costs_to_goal(self.tables, last_leg, self.config.temperature)
 
     def _choose(
         self, observation: Tensor, position: Tensor, goal: Tensor, costs: Tensor, barred: Tensor

@@ -80,6 +80,7 @@ graph:
   nodes: 2150
   latents: masked
   iterations: 25
+  even: false
   span: 8
   min_count: 1
   directed: false
@@ -108,7 +109,7 @@ inverse:
   horizon: 10
   source: paths
 strides:
-  steps: 600
+  steps: 1978
   batch_size: 1024
   learning_rate: 0.01
   final_learning_rate_ratio: 0.03
@@ -129,7 +130,7 @@ bridging:
   method: checked
   max_length: 10.0
   detour: 2.0
-  max_doubt: 0.45
+  max_doubt: 0.5
   budget: null
   space: latent
   neighbours: 32
@@ -171,6 +172,15 @@ policy:
   effort_penalty: 0.025
   exact_share: 0.06
   warm_start: true
+  offline: false
+  iql:
+    steps: 10000
+    batch_size: 512
+    learning_rate: 0.002
+    horizon: 12
+    gamma: 0.9
+    expectile: 0.7
+    temperature: 1.0
   state: raw
   subgoal: raw
   goal: none
@@ -196,4 +206,5 @@ feedback:
   steps: 200
 evaluation:
   episodes: 64
-trainer: {}
+trainer:
+  enable_progress_bar: false
