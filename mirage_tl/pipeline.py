@@ -83,6 +83,8 @@ def _prepared(config: RunConfig, folder: Path, several: bool = False) -> Iterato
     alone = strategy.launcher is None
     device = strategy.root_device if alone else ranks.launch(TRAINER_DEFAULTS | config.trainer)
     with ExitStack() as held:
+        gc.freeze()  # or each collection between stages takes half a second over the libraries
+        held.callback(gc.unfreeze)
         config = ranks.on_first(partial(_begin, config, folder, held))
         yield _Pipeline(Run(folder, config), device)
 

@@ -1,6 +1,6 @@
 """Prints the score of each run's own policy with no planner: the goal is its subgoal.
 
-    .venv/bin/python scripts/unplanned.py RUN...
+.venv/bin/python scripts/unplanned.py RUN...
 """
 
 import json

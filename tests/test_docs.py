@@ -5,8 +5,10 @@ import shlex
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 from mirage_tl.cli import main
+from mirage_tl.presets import PRESETS
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,7 +26,11 @@ def test_python_examples(code, capsys):
     assert capsys.readouterr().out
 
 
-def test_command_examples():
+def test_command_examples(tiny_command, monkeypatch):
+    """With a still smaller `smoke`: the real one has a test of its own."""
+    smaller = OmegaConf.merge(OmegaConf.load(PRESETS["smoke"]), OmegaConf.from_cli(tiny_command[2:]))
+    OmegaConf.save(smaller, "smaller.yaml")
+    monkeypatch.setitem(PRESETS, "smoke", Path("smaller.yaml"))
     for folder in ("configs", "examples"):
         Path(folder).symlink_to(ROOT / folder)
     commands = "".join(

@@ -1,11 +1,13 @@
 import json
 import math
+from copy import copy
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from torch import distributions
 
 import mirage_tl
@@ -67,6 +69,16 @@ def test_the_critics_target_by_hand(l3p_run, ahead, settings, expected):
     module.target.action = lambda *_: None
     steps = {"next_features": None, "next_state": None, "reached": torch.tensor([True, False])}
     assert module.critic_target(steps).tolist() == pytest.approx(expected)
+
+
+def test_a_fallen_robot_reaches_nothing(l3p_run):
+    module = L3P.from_run(str(l3p_run))
+    module._run.robot = copy(module._run.robot)
+    module._run.robot.has_fallen = lambda observation: observation[:, :1] > 0
+    state = {"observation": torch.eye(3, 4), "achieved_goal": torch.zeros(3, 2)}
+    goals = torch.tensor([[0.1, 0], [0.1, 0], [0.3, 0]])
+    steps = TensorDict(state | {"next": state, "desired_goal": goals, "action": goals}, [3])
+    assert module.prepared(steps)["reached"].tolist() == [False, True, False]
 
 
 def test_the_latent_loss_by_hand(l3p_run):

@@ -55,4 +55,4 @@ def test_a_run_from_before_bridging_resumes_with_the_papers_method(tiny_command,
     assert main([*tiny_command, *out]) == 0
     assert list(Path().rglob("policy.pt")) == [stored.with_name("policy.pt")]
     assert not stored.with_name("strides.pt").exists()
-    assert main([*tiny_command, "bridging.method=checked", "--out", str(stored.parent)]) == 2
+    assert not (stored.parent / "earlier").exists()

@@ -52,7 +52,7 @@ def test_files_as_editors_save_them(text, encoding):
         ("graph.nodes=yes", "expected a number"),
         ("policy.gamma=1.5", "policy.gamma=1.5"),
         ("encoder.learning_rate=.nan", "finite"),
-        ("planner.mode=astar", "'lookahead' or 'threshold'"),
+        ("planner.mode=astar", "'threshold' or 'commit'"),
         ("policy.batch_size=100000", "more than a rollout holds"),
         ("policy.hidden=[64]", "differs from explorer.hidden"),
         ("collect.steps=1", "states collected"),

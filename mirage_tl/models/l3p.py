@@ -285,10 +285,14 @@ class L3P(StageModule):
             state, symmetry = model.state(now["observation"], position, goal)
             values[f"{prefix}state"] = state
             values[f"{prefix}features"] = model.features(state, position, goal)
+        # Hindsight would otherwise reward a fall: a robot on its back stays at any later position.
+        upright = ~self._run.robot.has_fallen(steps["next", "observation"])[:, 0]
+        near = (values["next_position"] - goal).norm(dim=-1) <= self.config.reach
         return values | {
             "goal": goal,
             "action": self._run.robot.action_in_body_frame(steps["action"], symmetry),
-            "reached": (values["next_position"] - goal).norm(dim=-1) <= self.config.reach,
+            "reached": near & upright,
+            "upright": upright,
         }
 
     @torch.no_grad()
@@ -318,7 +322,9 @@ class L3P(StageModule):
         # Q is flat beyond a few horizons, which leaves D free to grow there.
         distance = distance.clamp(max=3 / (1 - self.config.gamma))
         between = self.model.steps_between(steps["next_position"], steps["goal"])
-        self._descend("between", F.mse_loss(between, distance))
+        self._descend(
+            "between", F.mse_loss(between * steps["upright"], distance * steps["upright"])
+        )
         self._descend("latent", self.latent_loss(torch.stack([steps["position"], steps["goal"]])))
 
     def latent_loss(self, pairs: Tensor) -> Tensor:
