@@ -108,6 +108,8 @@ def test_other_files_are_never_overwritten(run_copy, tiny_command, capsys):
     assert "not empty" in capsys.readouterr().err
     assert main([*tiny_command, "--out", "copy", "--data", "copy"]) == 2
     assert "which it would replace" in capsys.readouterr().err
+    assert main([*tiny_command, "--out", "copy", "--data", "mistyped.npz"]) == 2
+    assert "mistyped.npz" in capsys.readouterr().err
     assert contents(".") == before
 
 
@@ -184,12 +186,11 @@ def test_data_from_another_maze_is_refused(tiny_run, capsys):
     assert "was recorded with the ant in the maze umaze" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("data", ["copy", "~/copy"])
 def test_data_that_is_too_small_or_has_changed_is_refused(
-    data, run_copy, tiny_command, capsys, monkeypatch
+    run_copy, tiny_command, capsys, monkeypatch
 ):
     monkeypatch.setenv("HOME", str(run_copy.parent))
-    command = [*tiny_command, "--data", data, "--out", "run"]
+    command = [*tiny_command, "--data", "~/copy", "--out", "run"]
     assert main([*command, "graph.nodes=4000"]) == 2
     assert "graph.nodes is more than" in capsys.readouterr().err
     assert main(command) == 0
@@ -197,6 +198,9 @@ def test_data_that_is_too_small_or_has_changed_is_refused(
     source.save("trajectories", {k: v[1:] for k, v in source.load("trajectories").tensors.items()})
     assert main(command) == 2
     assert "has changed" in capsys.readouterr().err
+    run_copy.rename("gone")  # the run has its own copy
+    assert main(command) == 0
+    assert not Path("run/earlier").exists()
 
 
 def test_weights_that_blow_up_are_never_saved(tiny_command, capsys):

@@ -28,7 +28,9 @@ def test_python_examples(code, capsys):
 
 def test_command_examples(tiny_command, monkeypatch):
     """With a still smaller `smoke`: the real one has a test of its own."""
-    smaller = OmegaConf.merge(OmegaConf.load(PRESETS["smoke"]), OmegaConf.from_cli(tiny_command[2:]))
+    smaller = OmegaConf.merge(
+        OmegaConf.load(PRESETS["smoke"]), OmegaConf.from_cli(tiny_command[2:])
+    )
     OmegaConf.save(smaller, "smaller.yaml")
     monkeypatch.setitem(PRESETS, "smoke", Path("smaller.yaml"))
     for folder in ("configs", "examples"):

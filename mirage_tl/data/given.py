@@ -23,7 +23,7 @@ def given_data(run: Run) -> tuple[RunConfig, TensorDict]:
     """The trajectories that `data` names, as the run keeps them, and the config fitted to them."""
     config, source = run.config.model_copy(deep=True), str(run.config.data)
     # A run that has its copy goes on without the original.
-    kept = run.has("trajectories") and not Path(source).expanduser().exists()
+    kept = _has_its_copy(run) and not Path(source).expanduser().exists()
     data = load_dataset(run.folder if kept else source)
     if config.env.maze is None and "robot" not in config.env.model_fields_set:
         robot = Run.open(run.folder).config.env.robot if kept else _guess_robot(data)
@@ -42,6 +42,19 @@ def given_data(run: Run) -> tuple[RunConfig, TensorDict]:
     )
     _fit(source, config, data)
     return config, data
+
+
+def _has_its_copy(run: Run) -> bool:
+    """The folder's trajectories may instead be those of a config that this one replaces."""
+    if not run.has("trajectories"):
+        return False
+    ours, theirs = run.config, Run.open(run.folder).config
+    given = {"maze", *ours.env.model_fields_set}  # the robot may have been guessed from the data
+    wanted, stored = (
+        (each.data, each.seed, each.damage.model_dump(), each.env.model_dump(include=given))
+        for each in (ours, theirs)
+    )
+    return wanted == stored
 
 
 def _fit(source: str, config: RunConfig, data: TensorDict) -> None:

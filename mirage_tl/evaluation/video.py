@@ -18,6 +18,7 @@ from mirage_tl.evaluation.score import scoring_env
 _SIDE = 480  # pixels
 _FRAME_SECONDS = 0.1  # of the simulation, and the film runs at twice its speed
 _FRAMES_A_SECOND = 20
+_FLOOR, _WALLS = (0.1, 0.13, 0.17, 1.0), (0.35, 0.37, 0.4, 1.0)
 _MARKS = {"desired_goal": (1.0, (0.9, 0.1, 0.1, 0.8)), "subgoal": (0.5, (1.0, 0.8, 0.0, 1.0))}
 
 
@@ -33,6 +34,10 @@ def film(agent: Agent, path: Path, seed: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     model = build_model(robot, config.layout)
     model.vis.global_.offwidth = model.vis.global_.offheight = _SIDE
+    scenery = model.body_weldid[model.geom_bodyid] == 0
+    floor = model.geom_type[scenery] == int(mujoco.mjtGeom.mjGEOM_PLANE)
+    model.geom_matid[scenery] = -1
+    model.geom_rgba[scenery] = np.where(floor[:, None], _FLOOR, _WALLS)
     try:
         renderer = mujoco.Renderer(model, _SIDE, _SIDE)
     except (AttributeError, ImportError, RuntimeError, mujoco.FatalError) as error:
