@@ -6,16 +6,18 @@
 import json
 import sys
 
-from mirage_tl.agent import Agent
-from mirage_tl.evaluation.score import evaluate, summarise
-from mirage_tl.runs import Run
+import mirage_tl
+from mirage_tl.evaluation.episodes import play
+from mirage_tl.evaluation.score import scoring_env, summarise
+from mirage_tl.transforms import Unplanned
 
-EPISODES = 128
+EPISODES = 64
 
 if __name__ == "__main__":
     scores = {}
     for source in sys.argv[1:]:
-        run = Run.open(source)
-        run.config.planner.source = "none"
-        scores[source] = summarise(evaluate(Agent(run), EPISODES, run.seed_for("evaluation")))
+        agent = mirage_tl.load(source)
+        env = scoring_env(agent, EPISODES, agent.run.seed_for("evaluation"))
+        env.transform[0] = Unplanned(agent.run.robot.goal_size)
+        scores[source] = summarise(play(env, agent.actor).exclude("ended_at_goal"))
     print(json.dumps(scores, indent=2))

@@ -1,4 +1,4 @@
-"""The settings of L3P. The defaults suit the point mass in the U maze."""
+"""The settings of L3P. The defaults suit the point mass."""
 
 from typing import Annotated, Literal, Self
 

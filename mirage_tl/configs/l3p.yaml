@@ -2,4 +2,5 @@
 model:
   class_path: mirage_tl.models.l3p.L3P
   init_args:
-    config: {reach: 0.2, wavelength: 4.0}  # as in the preset: a run scales these two to its maze
+    # As in the preset. A run scales the two lengths to its maze.
+    config: {steps: 400000, hidden: [128, 128, 128], reach: 0.2, wavelength: 4.0}

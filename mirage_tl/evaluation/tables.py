@@ -104,13 +104,14 @@ def write_tables(results: Results, path: Path, kind: Kind = "goals") -> None:
         published = any(row.published is not None for row in results.rows.values())
         header += ["with a goal", "ended fallen", "steps"] + ["the paper's goals"] * published
         rows = [_cells(label, row)[: len(header)] for label, row in results.rows.items()]
-        _draw_curves(results, picture := path.with_suffix(".png"), "goals in 1000 training steps")
         notes = [
             _INTERVAL,
             "there is one seed. Steps are all that a run takes, exploring included.",
-            "",
-            f"![Goals while training]({quote(picture.name)})",
         ]
+        if any(each.curve for row in results.rows.values() for each in row.seeds.values()):
+            picture = path.with_suffix(".png")
+            _draw_curves(results, picture, "goals in 1000 training steps")
+            notes += ["", f"![Goals while training]({quote(picture.name)})"]
     table = [header, ["---"] * len(header), *rows]
     lines = [
         f"# {_as_text(results.title)}",

@@ -19,11 +19,11 @@ _SIDE = 480  # pixels
 _FRAME_SECONDS = 0.1  # of the simulation, and the film runs at twice its speed
 _FRAMES_A_SECOND = 20
 _FLOOR, _WALLS = (0.1, 0.13, 0.17, 1.0), (0.35, 0.37, 0.4, 1.0)
-_MARKS = {"desired_goal": (1.0, (0.9, 0.1, 0.1, 0.8)), "subgoal": (0.5, (1.0, 0.8, 0.0, 1.0))}
+_MARKS = {"desired_goal": (1.0, (0.9, 0.1, 0.1, 0.8)), "subgoal": (0.5, (0.0, 0.8, 0.1, 1.0))}
 
 
 def film(agent: Agent, path: Path, seed: int) -> None:
-    """From above: the robot, its goal in red and its subgoal in yellow."""
+    """From above: the robot, its goal in red and its subgoal in green."""
     config, robot = agent.run.config.env, agent.run.robot
     if path.suffix not in (".gif", ".mp4"):
         raise InputError(f"--video must name a .gif or an .mp4 file, not {path}")

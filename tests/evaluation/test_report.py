@@ -85,7 +85,7 @@ def test_a_video_shows_the_goal_and_the_subgoal_without_a_display(tiny_run, monk
     red, green, blue = frames[-1].transpose(2, 0, 1)[:3]
     assert len(frames) == 10
     assert ((red > 2 * green + 20) & (red > 2 * blue)).sum() > 50
-    assert ((green > 2 * blue + 40) & (red > green)).sum() > 10
+    assert ((green > blue + 60) & (green > red + 60)).sum() > 10
 
 
 def test_a_videos_name_is_checked_first(capsys, monkeypatch):
