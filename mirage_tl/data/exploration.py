@@ -5,11 +5,9 @@ from tensordict import TensorDict
 from tqdm import tqdm
 
 from mirage_tl.data.rollouts import take, transitions
-from mirage_tl.data.trajectories import from_rollout
+from mirage_tl.data.trajectories import STATE, from_rollout
 from mirage_tl.models.ppo import Explorer
 from mirage_tl.runs import Run
-
-_STATE = ("observation", "achieved_goal")
 
 
 def explore(run: Run, device: torch.device, progress: bool = True) -> TensorDict:
@@ -26,7 +24,7 @@ def explore(run: Run, device: torch.device, progress: bool = True) -> TensorDict
 
     # The inverse transform turns the actor's body-frame actions into the motors' commands.
     stream = map(env.transform.inv, transitions(env, wander))
-    keys = [*_STATE, "action", *(("next", key) for key in (*_STATE, "done", "diverged"))]
+    keys = [*STATE, "action", *(("next", key) for key in (*STATE, "done", "diverged"))]
     with tqdm(stream, "trajectories", config.steps, unit="step", disable=not progress) as bar:
         rollout = take(iter(bar), config.steps, keys)
     return from_rollout(rollout)

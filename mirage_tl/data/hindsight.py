@@ -7,9 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
-from mirage_tl.data.trajectories import steps_done, steps_left
-
-STATE = ("observation", "achieved_goal")
+from mirage_tl.data.trajectories import STATE, steps_done, steps_left
 
 
 def mostly_moving(trajectories: TensorDict, distance: float, share: float) -> TensorDict:

@@ -12,6 +12,7 @@ from torch import Tensor
 from mirage_tl.errors import InputError
 from mirage_tl.runs import Run
 
+STATE = ("observation", "achieved_goal")
 HELD_OUT_EVERY = 20  # episodes
 STRETCH = 20  # steps that are kept, removed or judged together
 
@@ -38,7 +39,7 @@ def from_rollout(rollout: TensorDict) -> TensorDict:
     last &= kept
 
     # Each step gives its state, and an episode's last step also gives the state that it led to.
-    final = after.select("observation", "achieved_goal", "desired_goal", strict=False)
+    final = after.select(*STATE, "desired_goal", strict=False)
     final["action"] = torch.zeros_like(rollout["action"])
     rows: TensorDict = torch.stack([rollout.select(*final.keys()), final], dim=2)
     present = torch.stack([kept, last], dim=2)

@@ -1,5 +1,6 @@
 """What the modules of all stages share: schedules, logging, and loading from a run."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -134,3 +135,30 @@ class StageModule(LightningModule, ABC):
 
     def test_step(self, batch: TensorDict) -> None:
         self._logged_loss(batch, "test")
+
+
+class OnlineModule(StageModule):
+    """Learns from rollouts of its own, one a batch. Its `steps` are the environment's."""
+
+    validation_batches = 1
+
+    def __init__(self, config: TrainingConfig, sizes: dict[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.automatic_optimization = False
+
+    @property
+    @abstractmethod
+    def steps_per_device(self) -> int:
+        """In one rollout."""
+
+    @property
+    def rollout_size(self) -> int:
+        return self.steps_per_device * self.trainer.world_size
+
+    @property
+    def training_batches(self) -> int:
+        return math.ceil(self.config.steps / self.rollout_size)
+
+    @property
+    def env_steps(self) -> int:
+        return self.batches_done * self.rollout_size

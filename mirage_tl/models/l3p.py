@@ -16,14 +16,14 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torchrl.envs import Compose, TransformedEnv
 
 from mirage_tl.config import L3PConfig
-from mirage_tl.data.hindsight import STATE, HindsightReplay, mostly_moving
+from mirage_tl.data.hindsight import HindsightReplay, mostly_moving
 from mirage_tl.data.rollouts import take, transitions
-from mirage_tl.data.trajectories import from_rollout
+from mirage_tl.data.trajectories import STATE, from_rollout
 from mirage_tl.envs.maze_env import build_env
 from mirage_tl.errors import InputError, SimulationError
 from mirage_tl.evaluation.episodes import play
 from mirage_tl.graph.landmarks import landmark_graph, sparsify
-from mirage_tl.models.base import Sampler, StageModule
+from mirage_tl.models.base import OnlineModule, Sampler
 from mirage_tl.models.ppo import Explorer
 from mirage_tl.models.reachability import Reachability, action_value
 from mirage_tl.runs import LANDMARK_GRAPH, Run
@@ -45,7 +45,7 @@ def _denormals_flushed() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-class L3P(StageModule):
+class L3P(OnlineModule):
     """A batch is one episode from each world, and a training step is the updates that it earns.
 
     In a run whose `method` is MIRAGE, the explorer stands in for the actor and is not trained: the
@@ -55,12 +55,10 @@ class L3P(StageModule):
     stage = "l3p"
     config_type = L3PConfig
     config: L3PConfig
-    validation_batches = 1
     validation_share = 0.1
 
     def __init__(self, config: L3PConfig, sizes: dict[str, int]) -> None:
         super().__init__(config, sizes)
-        self.automatic_optimization = False
         self._replay: HindsightReplay | None = None
         self._restored: dict[str, Tensor] = {}
 
@@ -78,8 +76,9 @@ class L3P(StageModule):
 
     def prepare(self, run: Run) -> None:
         if self.target.walks:
+            weights = Explorer.from_run(run).mean.state_dict()
             for control in (self.model.control, self.target):
-                control.actor.load_state_dict(Explorer.from_run(run).mean.state_dict())
+                control.actor.load_state_dict(weights)
 
     @torch.no_grad()
     def artifact_tensors(self) -> dict[str, Tensor]:
@@ -197,16 +196,8 @@ class L3P(StageModule):
         }
 
     @property
-    def _round_size(self) -> int:
-        return self.config.num_envs * self.config.episode_steps * self.trainer.world_size
-
-    @property
-    def training_batches(self) -> int:
-        return math.ceil(self.config.steps / self._round_size)
-
-    @property
-    def env_steps(self) -> int:
-        return self.batches_done * self._round_size
+    def steps_per_device(self) -> int:
+        return self.config.num_envs * self.config.episode_steps
 
     # Learning
 
@@ -238,7 +229,7 @@ class L3P(StageModule):
 
     def training_step(self, batch: TensorDict) -> None:
         config, model = self.config, self.model
-        if len(batch) < config.num_envs * config.episode_steps / 2:
+        if len(batch) < self.steps_per_device / 2:
             raise SimulationError("most of L3P's worlds diverged in one rollout")
         self.replay.add_episodes(mostly_moving(batch, config.reach / 5, config.keep_still))
         seen = self.replay.steps(len(batch))
@@ -248,12 +239,10 @@ class L3P(StageModule):
         self._optimisers = dict(zip(self._parts(), self.optimizers(), strict=True))  # type: ignore[arg-type]
         self._latest: dict[str, Tensor] = {}
         with _denormals_flushed():
-            self._update(
-                math.ceil(config.num_envs * config.episode_steps / config.steps_per_update)
-            )
+            self._update(math.ceil(self.steps_per_device / config.steps_per_update))
         if not self.placed and (self.progress >= config.warm_up or self.trainer.is_last_batch):
             self._place_landmarks()
-        self._latest["env_steps"] = torch.tensor(float(self.env_steps + self._round_size))
+        self._latest["env_steps"] = torch.tensor(float(self.env_steps + self.rollout_size))
         self.log_dict({f"train/{k}": v for k, v in self._latest.items()}, sync_dist=True)
 
     def _update(self, times: int) -> None:

@@ -20,7 +20,7 @@ from mirage_tl.data.rollouts import take, transitions
 from mirage_tl.envs.maze_env import build_env
 from mirage_tl.errors import SimulationError
 from mirage_tl.evaluation.episodes import play
-from mirage_tl.models.base import Sampler, StageModule
+from mirage_tl.models.base import OnlineModule, Sampler
 from mirage_tl.models.muon import Muon
 from mirage_tl.models.networks import Normaliser, PolicyNetwork
 from mirage_tl.runs import Run
@@ -41,16 +41,14 @@ class Wiring(NamedTuple):
     gated: bool = False
 
 
-class Learner(StageModule):
+class Learner(OnlineModule):
     """A batch is one rollout, and a training step is PPO's epochs over it."""
 
     config: LearnerConfig
-    validation_batches = 1
     validation_share = 0.0  # its rollouts show how it is doing, and the run scores it afterwards
 
     def __init__(self, config: LearnerConfig, sizes: dict[str, int]) -> None:
         super().__init__(config, sizes)
-        self.automatic_optimization = False
         config, wiring = self.config, self.wiring
 
         def normaliser(keys: tuple[str, ...]) -> Normaliser:
@@ -190,16 +188,8 @@ class Learner(StageModule):
         }
 
     @property
-    def _rollout_size(self) -> int:
-        return self.config.num_envs * self.config.rollout_steps * self.trainer.world_size
-
-    @property
-    def training_batches(self) -> int:
-        return math.ceil(self.config.steps / self._rollout_size)
-
-    @property
-    def env_steps(self) -> int:
-        return self.batches_done * self._rollout_size
+    def steps_per_device(self) -> int:
+        return self.config.num_envs * self.config.rollout_steps
 
     # Learning
 
@@ -277,7 +267,7 @@ class Learner(StageModule):
             "reward": outcomes["reward"].mean(),
             "divergences": outcomes["diverged"].sum().float(),
             "explained_variance": 1 - (target - steps["state_value"]).var() / target.var(),
-            "env_steps": float(self.env_steps + self._rollout_size),
+            "env_steps": float(self.env_steps + self.rollout_size),
             **result,
         }
         self.log_dict(headline, prog_bar=True, sync_dist=True)

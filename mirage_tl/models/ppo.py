@@ -10,6 +10,7 @@ from torch_geometric.data import Data
 from torchrl.envs import Compose, Transform, TransformedEnv
 
 from mirage_tl.config import ExplorerConfig, PolicyConfig
+from mirage_tl.data.trajectories import STATE
 from mirage_tl.errors import InputError
 from mirage_tl.models.encoder import Encoder, states_of
 from mirage_tl.models.end_to_end import Representation
@@ -33,7 +34,6 @@ from mirage_tl.transforms import (
 )
 
 _STEPS_PER_PLACE = 100
-_STATE = ("observation", "achieved_goal")
 _REFRESHED_GRAPH = f"{REFRESHED}imagination."
 
 
@@ -103,7 +103,7 @@ class PPO(Learner):
         self.representation: Representation | None = None
         self.novelty: Novelty | None = None
         if self.config.novelty_bonus:
-            self.novelty = Novelty(sum(sizes[key] for key in _STATE))
+            self.novelty = Novelty(sum(sizes[key] for key in STATE))
 
     @cached_property
     def wiring(self) -> Wiring:
@@ -225,7 +225,7 @@ class PPO(Learner):
             keys |= {"true_body_state", "true_symmetry"}
             keys |= {"symmetry"} if "body_state" in self.wiring.actor_keys else set()
         if config.novelty_bonus or config.end_to_end:
-            keys |= {*_STATE, "desired_goal"}
+            keys |= {*STATE, "desired_goal"}
         return keys
 
     # Learning
