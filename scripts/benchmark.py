@@ -1,87 +1,47 @@
-"""Times the environment, the transforms and `Agent.act`, beside the bare simulator.
+"""Times each stage through its public interface, beside its peers, with peak memory. Linux only.
 
-    .venv/bin/python scripts/benchmark.py > docs/results/speed.json
+    .venv/bin/pip install --constraint constraints.txt --editable '.[benchmark]'
+    .venv/bin/python scripts/benchmark.py docs/results/speed.json [SECTION ...] [--device cuda]
 
-Every row replays the shipped agent's actions from the same starts, so all do the same physics.
+The sections that are named, or else all, replace their own entries in the file.
 """
 
+import argparse
 import json
-import statistics
-import time
-from functools import partial
+import logging
+import warnings
+from pathlib import Path
 
-import mujoco
-import numpy as np
-import torch
-from mujoco.rollout import Rollout
-from torchrl.envs import TransformedEnv
+import mirage_tl  # noqa: F401  # before torch, as in the command, so that it sets up OpenMP
 
-import mirage_tl
-from mirage_tl.config import EnvConfig
-from mirage_tl.evaluation.stock import make_stock_env
+# isort: split
+from benchmarks import graphs, latency, measure, models, ppo, stepping
 
-REPEATS = 3
-STEPS = {16: 400, 256: 60, 4096: 12}  # by number of worlds
-
-
-def seconds(job):
-    start = time.perf_counter()
-    job()
-    return time.perf_counter() - start
-
-
-def replay_in_env(env, actions):
-    env.set_seed(0)
-    state = env.reset()
-    for action in actions:
-        _, state = env.step_and_maybe_reset(state.set("action", action))
-
-
-def replay_in_rollout(model, starts, commands):
-    threads = torch.get_num_threads()
-    data = [mujoco.MjData(model) for _ in range(threads)]
-    state = starts
-    with Rollout(nthread=threads) as pool:
-        for command in commands:
-            control = np.repeat(command.numpy()[:, None], 5, axis=1)
-            state = pool.rollout(model, data, state, control)[0][:, -1]
-
-
-def stepping(agent, worlds, steps):
-    make_env = partial(mirage_tl.make_env, "umaze", worlds, backend="mujoco", seed=0)
-    transformed = TransformedEnv(make_env(), agent.make_transforms())
-    rollout = transformed.rollout(steps, agent.actor)
-    actions = rollout["action"].unbind(1)
-    commands = transformed.transform.inv(rollout)["action"].unbind(1)
-    first = rollout[:, 0]
-    starts = torch.cat([torch.zeros(worlds, 1), first["achieved_goal"], first["observation"]], 1)
-    model = make_stock_env(EnvConfig()).unwrapped.model
-    model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MIDPHASE)  # faster, and the same
-    jobs = {
-        "mujoco.rollout": partial(replay_in_rollout, model, starts.numpy(), commands),
-        "make_env": partial(replay_in_env, make_env(), commands),
-        "make_env with transforms": partial(replay_in_env, transformed, actions),
-    }
-    rounds = [{name: seconds(job) for name, job in jobs.items()} for _ in range(REPEATS)]
-    return {
-        name: round(worlds * steps / statistics.median(each[name] for each in rounds))
-        for name in jobs
-    }
-
-
-def acting(agent, batch):
-    state = mirage_tl.make_env("umaze", max(batch, 1), backend="mujoco", seed=0).reset()
-    observation = (state if batch else state[0]).numpy()
-    agent.reset()
-    times = [seconds(partial(agent.act, observation)) for _ in range(1000)]
-    return round(1000 * statistics.median(times), 3)
-
+SECTIONS = {
+    "stepping": stepping.stepping,
+    "ppo": ppo.training,
+    "models": models.training,
+    "kmeans": graphs.clustering,
+    "routes": graphs.routes,
+    "latency": latency.latencies,
+}
 
 if __name__ == "__main__":
-    agent = mirage_tl.load("umaze")
-    results = {
-        "threads": torch.get_num_threads(),
-        "steps_per_second": {n: stepping(agent, n, steps) for n, steps in STEPS.items()},
-        "act_milliseconds": {"single": acting(agent, 0), "batch of 256": acting(agent, 256)},
-    }
-    print(json.dumps(results, indent=2))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"unknown section {unknown.pop()}: choose from {', '.join(SECTIONS)}")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    file, device = arguments.file, arguments.device
+    results = json.loads(file.read_bytes()) if file.is_file() else {}
+    results["machine"] = measure.machine(device)
+    for section in arguments.sections or SECTIONS:
+        results[section] = {}
+        for case, figures in SECTIONS[section](device):
+            results[section][case] = figures
+            print(section, case, json.dumps(figures), flush=True)
+        file.write_text(json.dumps(results, indent=1) + "\n")

@@ -1,17 +1,17 @@
-"""Any Gymnasium goal environment, with the keys of `MazeEnv`, through TorchRL's wrapper."""
+"""Any Gymnasium goal environment, as a batch with the keys of `MazeEnv`."""
 
-from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from torchrl.envs import GymWrapper, SerialEnv
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
 from mirage_tl.config import BodyConfig, EnvConfig
+from mirage_tl.envs.base import GoalEnv
 from mirage_tl.envs.joints import mend_joint_access
-from mirage_tl.envs.physics import Integrator
 from mirage_tl.envs.robots import Robot
 from mirage_tl.errors import InputError
 
@@ -36,14 +36,10 @@ class Goals(gymnasium.Wrapper):
         one = np.float32(1)
         super().__init__(gymnasium.wrappers.RescaleAction(env, -one, one))
         self.sizes = tuple(boxes[number].shape[0] for number in (0, 1, 3))
-        self.action_space = spaces.Box(-1, 1, (self.sizes[2],))
-        floats = {key: spaces.Box(-np.inf, np.inf, seen[key].shape) for key in _KEYS}
-        flag = spaces.Box(0, 1, (1,), np.bool)  # type: ignore[arg-type]
-        self.observation_space = spaces.Dict({**floats, "diverged": flag})
 
     def reset(self, **options: Any) -> Any:
         self._paid = None
-        return self._observe(self.env.reset(**options)[0]), {}
+        return self.env.reset(**options)
 
     def step(self, action: np.ndarray) -> Any:
         seen, _, terminated, truncated, _ = self.env.step(action)
@@ -52,27 +48,45 @@ class Goals(gymnasium.Wrapper):
             np.linalg.norm(seen["achieved_goal"] - goal) <= self._radius and goal != self._paid
         )
         self._paid = goal if reached else self._paid
-        return self._observe(seen), float(reached), terminated, truncated, {}
-
-    def _observe(self, seen: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {key: seen[key].astype(np.float32) for key in _KEYS} | {
-            "diverged": np.zeros(1, bool)
-        }
+        return seen, float(reached), terminated, truncated, {}
 
 
-class GymnasiumEnv(SerialEnv):
-    """The worlds take turns on one core, which is far slower than `MazeEnv`."""
+class GymnasiumEnv(GoalEnv):
+    """The worlds take turns on one core, which is far slower than `MazeEnv`.
+
+    TorchRL's `SerialEnv` would build a TensorDict for each world, and so nearly double the time.
+    """
 
     def __init__(
         self, config: EnvConfig, robot: Robot, num_envs: int, device: Any, seed: int | None
     ) -> None:
-        super().__init__(num_envs, partial(_wrapped, config), device=device)
-        self.config, self.robot, self.difficulty = config, robot, 1.0
-        self.set_seed(int(torch.randint(2**31, ())) if seed is None else seed)
+        super().__init__(config, robot, num_envs, device)
+        self._worlds = [Goals(config) for _ in range(num_envs)]
+        self._seen: list[Any] = [None] * num_envs
+        self._set_seed(seed)
 
-    def set_integrator(self, integrator: Integrator) -> None:
-        """The environment's own physics is all that there is."""
+    def _set_seed(self, seed: int | None) -> None:
+        seeds = np.random.SeedSequence(int(torch.randint(2**31, ())) if seed is None else seed)
+        self._seeds = dict(enumerate(seeds.generate_state(len(self._worlds)).tolist()))
 
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        mask = self._reset_mask(tensordict)
+        for number, (due,) in enumerate(mask.tolist()):
+            if due or self._seen[number] is None:
+                seed = self._seeds.pop(number, None)
+                self._seen[number] = self._worlds[number].reset(seed=seed)[0]
+        return self._observe(torch.zeros_like(mask), torch.zeros_like(mask))
 
-def _wrapped(config: EnvConfig) -> GymWrapper:
-    return GymWrapper(Goals(config))
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        actions = tensordict.get("action").numpy(force=True)
+        steps = [world.step(action) for world, action in zip(self._worlds, actions, strict=True)]
+        self._seen = [step[0] for step in steps]
+        outcomes = torch.tensor([step[1:4] for step in steps], device=self.device).float()
+        reward, terminated, truncated = outcomes.split(1, dim=-1)
+        return self._observe(terminated.bool(), truncated.bool()).set("reward", reward.clone())
+
+    def _observe(self, terminated: Tensor, truncated: Tensor) -> TensorDictBase:
+        values = {key: np.array([seen[key] for seen in self._seen], np.float32) for key in _KEYS}
+        flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
+        flags["diverged"] = torch.zeros_like(truncated)
+        return TensorDict(values | flags, self.batch_size, device=self.device)

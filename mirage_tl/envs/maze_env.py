@@ -8,10 +8,10 @@ import mujoco
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase
+from torchrl.data import Unbounded
 
-from mirage_tl.config import MAX_WORLDS, EnvConfig
+from mirage_tl.config import EnvConfig
+from mirage_tl.envs.base import GoalEnv
 from mirage_tl.envs.physics import ContactPhysics, Integrator, Physics, ThreadedPhysics, build_model
 from mirage_tl.envs.robots import robot_of
 from mirage_tl.errors import InputError
@@ -25,7 +25,7 @@ _NEAR_GOAL_DRAWS = 64  # below the full difficulty, a goal is one of the nearer 
 _CLOCK_PHASES = 10
 
 
-class MazeEnv(EnvBase):
+class MazeEnv(GoalEnv):
     """Robots in separate copies of a maze, each sent to one random goal after another.
 
     Reaching a goal pays 1. As in the stock environment, that step's observation still shows the
@@ -38,8 +38,6 @@ class MazeEnv(EnvBase):
     With `apart`, an episode has one goal, which pays once, and lies as `Maze.far_pairs` says.
     """
 
-    batch_locked = True
-
     def __init__(
         self,
         config: EnvConfig,
@@ -50,13 +48,7 @@ class MazeEnv(EnvBase):
         contact_forces: bool = False,
         apart: float | None = None,
     ) -> None:
-        if not 1 <= num_envs <= MAX_WORLDS:
-            raise InputError(
-                f"num_envs must be at least 1 and at most {MAX_WORLDS}, not {num_envs}"
-            )
-        super().__init__(device=torch.device(device), batch_size=[num_envs])
-        self.config = config
-        self.robot = robot_of(config)
+        super().__init__(config, robot_of(config), num_envs, device)
         maze = config.layout
         self._jitter = maze.jitter
         model = build_model(self.robot, maze)
@@ -65,7 +57,6 @@ class MazeEnv(EnvBase):
             "euler": int(mujoco.mjtIntegrator.mjINT_EULER),
         }
         self.integrator: Integrator = "exact"
-        self.difficulty = 1.0
         self._contact_forces = contact_forces
         self.physics = self._make_physics(model)
         self._cells = torch.tensor(maze.centres(~maze.walls), device=self.device).float()
@@ -85,7 +76,8 @@ class MazeEnv(EnvBase):
         if stagger:
             phase = torch.arange(num_envs, device=self.device)[:, None] % _CLOCK_PHASES
             self._clock += phase * config.episode_steps // _CLOCK_PHASES
-        self._make_specs()
+        if contact_forces:
+            self.observation_spec["contact_forces"] = Unbounded(self._forces.shape)
 
     def _make_physics(self, model: mujoco.MjModel) -> Physics:
         worlds, on_cpu = self.batch_size[0], self.device.type == "cpu"
@@ -100,25 +92,6 @@ class MazeEnv(EnvBase):
         physics = ContactPhysics if self._contact_forces else ThreadedPhysics
         return physics(model, worlds, self.robot.frame_skip)
 
-    def _make_specs(self) -> None:
-        worlds, robot = self.batch_size[0], self.robot
-        flag = Categorical(2, (worlds, 1), dtype=torch.bool)
-        self.observation_spec = Composite(
-            observation=Unbounded((worlds, robot.observation_size)),
-            achieved_goal=Unbounded((worlds, robot.goal_size)),
-            desired_goal=Unbounded((worlds, robot.goal_size)),
-            diverged=flag.clone(),
-            shape=self.batch_size,
-        )
-        if self._contact_forces:
-            self.observation_spec["contact_forces"] = Unbounded((worlds, robot.contact_size))
-        self.action_spec = Bounded(-1.0, 1.0, (worlds, robot.action_size))
-        self.reward_spec = Unbounded((worlds, 1))
-        self.full_done_spec = Composite(
-            {key: flag.clone() for key in ("done", "terminated", "truncated")},
-            shape=self.batch_size,
-        )
-
     def set_integrator(self, integrator: Integrator) -> None:
         """Switches between the benchmark's physics and Euler steps, which are 4 times cheaper."""
         if integrator != self.integrator:
@@ -129,8 +102,7 @@ class MazeEnv(EnvBase):
         self._random.manual_seed(int(torch.randint(2**62, ())) if seed is None else seed)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        mask = None if tensordict is None else tensordict.get("_reset", None)
-        mask = torch.ones_like(self._clock, dtype=torch.bool) if mask is None else mask.view(-1, 1)
+        mask = self._reset_mask(tensordict)
         cells = len(self._cells)
         goal_cell = self._draw_index(cells, self.batch_size)
         start_cell = (goal_cell + 1 + self._draw_index(cells - 1, self.batch_size)) % cells
@@ -238,7 +210,7 @@ def build_env(
     device: torch.device | str,
     seed: int | None = None,
     **options: Any,
-) -> EnvBase:
+) -> GoalEnv:
     """A `MazeEnv` with these options, unless the robot is a Gymnasium environment."""
     if not config.gymnasium_id:
         return MazeEnv(config, num_envs, device, seed, **options)
@@ -269,7 +241,7 @@ def make_env(
     seed: int | None = None,
     contact_forces: bool = False,
     **options: Any,
-) -> EnvBase:
+) -> GoalEnv:
     """A batch of environments with exact physics, from a maze's name, file or rows.
 
     `options` are the other `env` settings, such as `backend="warp"` or `"mujoco"`. Without a

@@ -1,4 +1,4 @@
-"""The MuJoCo Warp back end. Nothing else imports Warp."""
+"""The MuJoCo Warp back end."""
 
 import mujoco
 import mujoco_warp as mjw

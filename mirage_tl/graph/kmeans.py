@@ -5,9 +5,12 @@ from torch import Tensor
 
 from mirage_tl.blocks import in_blocks
 
-_BLOCK = 2**20  # distances held at once
+_BLOCK = {"cpu": 2**20, "cuda": 2**27}  # distances held at once
 _MAX_POINTS = 2**20  # more than these are sampled
 _SEEDING_POINTS = 32  # per cluster
+_SEEDING_ROUNDS = 64
+_FIRST_POINTS = 2**17  # as many as these are always used, and at least 16 for each cluster
+_FIRST_PER_CLUSTER = 16
 
 
 def nearest(points: Tensor, centroids: Tensor) -> Tensor:
@@ -17,7 +20,7 @@ def nearest(points: Tensor, centroids: Tensor) -> Tensor:
     found = in_blocks(
         lambda block: torch.addmm(half_norms, block, centroids.T, alpha=-1).min(-1)[1],
         points.flatten(end_dim=-2),
-        _BLOCK // len(centroids),
+        _BLOCK.get(points.device.type, 2**20) // len(centroids),
     )
     return found.view(points.shape[:-1])
 
@@ -30,22 +33,29 @@ def cluster_means(values: Tensor, cluster: Tensor, clusters: int) -> tuple[Tenso
 
 
 def kmeans(points: Tensor, clusters: int, iterations: int, start: Tensor | None = None) -> Tensor:
-    """[clusters, d] centroids, by Lloyd's algorithm from this start or from k-means++'s."""
-    if len(points) > _MAX_POINTS:
-        points = points[torch.randperm(len(points), device=points.device)[:_MAX_POINTS]]
+    """[clusters, d] centroids, by Lloyd's algorithm from this start or from k-means++'s.
+
+    Early iterations only need a rough idea of the data, so they see a sample, which grows.
+    """
+    points = points[torch.randperm(len(points), device=points.device)[:_MAX_POINTS]]
     centroids = _spread_out_points(points, clusters) if start is None else start
-    for _ in range(iterations):
-        means, sizes = cluster_means(points, nearest(points, centroids), clusters)
+    for left in reversed(range(iterations)):
+        sample = points[: max(_FIRST_POINTS, _FIRST_PER_CLUSTER * clusters, len(points) >> left)]
+        means, sizes = cluster_means(sample, nearest(sample, centroids), clusters)
         centroids = torch.where(sizes[:, None] > 0, means, centroids)
     return centroids
 
 
-def _spread_out_points(points: Tensor, count: int) -> Tensor:
-    """k-means++ on a sample: each point is drawn by its squared distance from those before."""
-    pool = points[torch.randperm(len(points), device=points.device)[: _SEEDING_POINTS * count]]
-    chosen = [pool[:1]]
-    gaps = torch.full_like(pool[:, 0], torch.inf)
-    for _ in range(count - 1):
-        gaps = gaps.minimum((pool - chosen[-1]).square().sum(-1))
-        chosen.append(pool[torch.multinomial(gaps + 1e-30, 1)])
+def _spread_out_points(shuffled: Tensor, count: int) -> Tensor:
+    """k-means++ on a sample: each point is drawn by its squared distance from those before.
+
+    Several are drawn in each round, so that the distances come from a matrix product.
+    """
+    pool = shuffled[: _SEEDING_POINTS * count]
+    chosen, gaps = [pool[:1]], torch.full_like(pool[:, 0], torch.inf)
+    for share in torch.arange(count - 1).tensor_split(min(count, _SEEDING_ROUNDS)):
+        if len(share):
+            newest = chosen[-1][nearest(pool, chosen[-1])]
+            gaps = gaps.minimum((pool - newest).square_().sum(-1))
+            chosen.append(pool[torch.multinomial(gaps + 1e-30, len(share))])
     return torch.cat(chosen)

@@ -4,9 +4,12 @@ import torch
 from scipy.sparse import csgraph, csr_array
 from torch import Tensor
 
+from mirage_tl.errors import InputError
+
 Routes = tuple[Tensor, Tensor]
 
-_BLOCK = 2**22  # edges x goals relaxed at once
+MAX_ROUTES = 2**28  # goals x nodes: 3 GB of costs and hops
+_BLOCK = 2**18  # goals x nodes that SciPy returns at once, in double precision
 
 
 def shortest_paths(
@@ -21,49 +24,39 @@ def shortest_paths(
         raise ValueError("edge weights must be numbers that are not negative")
     if goals is None:
         goals = torch.arange(nodes, device=edge_index.device)
+    if len(goals) * nodes > MAX_ROUTES:
+        raise InputError(
+            f"routes from {nodes} nodes to {len(goals)} goals are more than the limit of "
+            f"{MAX_ROUTES}: give fewer `goals` at a time"
+        )
+    if edge_index.is_cpu:
+        return dijkstra(edge_index, edge_weight, nodes, goals)
     # Relaxation does more work than Dijkstra's algorithm, but all of it in parallel.
-    search = dijkstra if edge_index.is_cpu else bellman_ford
-    return search(edge_index, edge_weight, nodes, goals)
+    from mirage_tl.graph.relaxation import bellman_ford  # Warp is slow to import
+
+    return bellman_ford(edge_index, edge_weight, nodes, goals)
+
+
+def by_rows(row: Tensor, column: Tensor, weight: Tensor, nodes: int) -> tuple[Tensor, ...]:
+    """Edges as compressed rows: their weights, their columns, and where each row starts."""
+    row, order = row.sort(stable=True)
+    starts = torch.searchsorted(row, torch.arange(nodes + 1, device=row.device), out_int32=True)
+    return weight.detach()[order], column[order].int(), starts
 
 
 def dijkstra(edge_index: Tensor, weight: Tensor, nodes: int, goals: Tensor) -> Routes:
     """SciPy's search, outwards from each goal along the reversed edges. For the CPU."""
-    source, target = edge_index
-    order = target.argsort(stable=True)
-    row_starts = torch.searchsorted(target[order], torch.arange(nodes + 1))
     # Given by rows, so that parallel edges stay apart. By coordinates, they would be summed.
-    parts = weight[order].double().numpy(), source[order].int().numpy(), row_starts.int().numpy()
-    reverse = csr_array(parts, shape=(nodes, nodes))
-    cost, before = csgraph.dijkstra(reverse, indices=goals.numpy(), return_predecessors=True)
-    next_hop = torch.from_numpy(before).long()
-    next_hop = torch.where(next_hop < 0, torch.arange(nodes), next_hop)
-    return torch.from_numpy(cost).to(weight.dtype), next_hop
-
-
-def bellman_ford(edge_index: Tensor, weight: Tensor, nodes: int, goals: Tensor) -> Routes:
-    """Relaxation in torch, for many goals at once, on any device."""
-    blocks = goals.split(max(1, _BLOCK // max(1, len(weight))))
-    costs, hops = zip(*(_relax(edge_index, weight, nodes, b) for b in blocks), strict=True)
-    return torch.cat(costs), torch.cat(hops)
-
-
-def _relax(edge_index: Tensor, weight: Tensor, nodes: int, goals: Tensor) -> Routes:
-    """cost[u] ← min over edges u→v of weight + cost[v], until nothing improves."""
-    source, target = edge_index
-    node = torch.arange(nodes, device=goals.device)[:, None]
-    cost = weight.new_zeros(nodes, len(goals)).masked_fill(node != goals, torch.inf)
-    next_hop = node.expand_as(cost)
-    owner = source[:, None].expand(-1, len(goals))
-    while True:
-        through = cost[target] + weight[:, None]  # [edges, goals]
-        best = cost.scatter_reduce(0, owner, through, "amin")
-        improved = best < cost
-        if not improved.any():
-            return cost.T, next_hop.T
-        # A hop changes only when its cost strictly falls, so edges of no weight form no loop.
-        candidates = torch.where(through == best[source], target[:, None], nodes)
-        hop = torch.full_like(next_hop, nodes).scatter_reduce_(0, owner, candidates, "amin")
-        cost, next_hop = best, torch.where(improved, hop, next_hop)
+    parts = by_rows(edge_index[1], edge_index[0], weight.double(), nodes)
+    reverse = csr_array(tuple(part.numpy() for part in parts), shape=(nodes, nodes))
+    cost, next_hop = weight.new_empty(len(goals), nodes), edge_index.new_empty(len(goals), nodes)
+    node, size = torch.arange(nodes), max(1, _BLOCK // nodes)
+    for block, costs, hops in zip(*(t.split(size) for t in (goals, cost, next_hop)), strict=True):
+        found = csgraph.dijkstra(reverse, indices=block.numpy(), return_predecessors=True)
+        lengths, before = map(torch.from_numpy, found)
+        costs.copy_(lengths)
+        hops.copy_(torch.where(before < 0, node, before))
+    return cost, next_hop
 
 
 def look_ahead(next_hop: Tensor, positions: Tensor, distance: float) -> Tensor:

@@ -5,12 +5,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy.sparse.csgraph import csgraph_from_dense, dijkstra
 
-from mirage_tl.graph import paths
+from mirage_tl.errors import InputError
+from mirage_tl.graph import paths, relaxation
 from mirage_tl.graph.paths import look_ahead, shortest_paths
 
 
 def bellman_ford(edge_index, weight, nodes):
-    return paths.bellman_ford(edge_index, weight, nodes, torch.arange(nodes, device=weight.device))
+    return relaxation.bellman_ford(
+        edge_index, weight, nodes, torch.arange(nodes, device=weight.device)
+    )
 
 
 @pytest.mark.parametrize("search", [shortest_paths, bellman_ford])
@@ -38,7 +41,7 @@ def test_costs_and_hops_agree_with_dijkstra(search, device, nodes, density, ties
             assert node == start
 
 
-@pytest.mark.parametrize("search", [shortest_paths, paths.bellman_ford])
+@pytest.mark.parametrize("search", [shortest_paths, relaxation.bellman_ford])
 def test_chosen_goals_with_parallel_edges(search, monkeypatch):
     monkeypatch.setattr(paths, "_BLOCK", 1)
     edges, weights = torch.tensor([[0, 0, 1, 0], [1, 1, 2, 2]]), torch.tensor([5.0, 1, 1, 3])
@@ -51,6 +54,22 @@ def test_chosen_goals_with_parallel_edges(search, monkeypatch):
 def test_impossible_weights_are_refused(weight):
     with pytest.raises(ValueError, match="not negative"):
         shortest_paths(torch.tensor([[0], [1]]), torch.tensor([weight]), 2)
+
+
+def test_a_table_that_would_not_fit_is_refused_and_chosen_goals_need_none(device):
+    node = torch.arange(50_000, device=device)
+    star = torch.stack([node, node * 0]), torch.ones(50_000, device=device), 50_000
+    with pytest.raises(InputError, match="fewer `goals`"):
+        shortest_paths(*star)
+    assert shortest_paths(*star, goals=node[:1])[0].sum() == 49_999
+
+
+def test_relaxation_goes_on_along_a_path_of_more_hops_than_it_sweeps_at_once(device):
+    node = torch.arange(100, device=device)
+    line = torch.stack([node[:-1], node[1:]]), torch.ones(99, device=device), 100
+    cost, next_hop = relaxation.bellman_ford(*line, goals=node[-1:])
+    assert cost.tolist() == [list(range(99, -1, -1))]
+    assert next_hop.tolist() == [[*range(1, 100), 99]]
 
 
 def test_look_ahead_measures_along_the_path():

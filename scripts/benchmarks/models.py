@@ -1,0 +1,127 @@
+"""Samples a second of the encoder and the world models under Lightning, beside a plain loop.
+
+The plain loop has the same networks, batches and losses. It calls a network once for each use and
+each member, takes torch's default Adam, and logs nothing.
+"""
+
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import torch.nn.functional as F
+from torch.distributions import Normal
+
+from benchmarks.measure import batches_per_second, now, side_by_side
+from mirage_tl.data.module import RunData
+from mirage_tl.models import forward
+from mirage_tl.models.encoder import Encoder, squared_distance
+from mirage_tl.models.inverse import InverseModel
+from mirage_tl.models.networks import mlp
+from mirage_tl.pipeline import run_stages
+from mirage_tl.presets import load_config
+
+SIZES = {
+    "default": {"steps": 200},
+    "large": {"steps": 12, "hidden": [512, 512], "batch_size": 1024},
+}
+DATA = ["explorer.start_from=umaze", "explorer.steps=0", "collect.steps=100", "encoder.steps=200"]
+
+
+def plain_encoder(encoder):
+    def loss(batch):
+        config, state, action = encoder.config, batch["state"], batch["action"]
+        mask_anchor, mask_positive = batch["masked"].split(1, dim=-1)
+        hidden = torch.ones_like(mask_anchor)
+        z, z_goal = encoder(state, ~hidden), encoder(state, hidden)
+        z_next = encoder(batch["next_state"], ~hidden)
+        z_positive = encoder(batch["positive"], mask_positive)
+        logits = torch.where(mask_anchor, z_goal, z) @ z_positive.T / config.temperature
+        own = torch.arange(len(z), device=z.device)
+        predicted_next = encoder.forward_head(torch.cat([z, action], -1))
+        predicted_action = encoder.inverse_head(torch.cat([z, z_next], -1))
+        terms = {
+            "contrastive": (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2,
+            "forward": squared_distance(predicted_next, z_next.detach()),
+            "inverse": squared_distance(predicted_action, action),
+            "reconstruction": squared_distance(encoder.decoder(z), encoder.standardise(state)),
+            "alignment": squared_distance(z, z_goal),
+        }
+        return sum(getattr(config, f"{name}_weight") * term for name, term in terms.items())
+
+    return encoder, loss
+
+
+@torch.no_grad()
+def plain_forward(model):
+    config, weights, biases = model.config, model.ensemble.weights, model.ensemble.biases
+    shape = weights[0].shape[1], config.hidden, weights[-1].shape[2]
+    members = torch.nn.ModuleList(mlp(*shape) for _ in range(config.members)).to(model.device)
+    for number, member in enumerate(members):
+        for layer, weight, bias in zip(member[::2], weights, biases, strict=True):
+            layer.load_state_dict({"weight": weight[number].T, "bias": bias[number, 0]})
+
+    def loss(batch):
+        total = 0
+        for member in members:
+            mean = batch["latents"][:, 0]
+            for ahead in range(config.horizon):
+                inputs = torch.cat([mean * mean.shape[1] ** 0.5, batch["actions"][:, ahead]], -1)
+                step, spread = member(inputs).chunk(2, dim=-1)
+                mean = mean + forward._STEP_SCALE * step
+                std = forward._MIN_STD + forward._STEP_SCALE * F.softplus(spread)
+                fit = Normal(mean, std, validate_args=False).log_prob(
+                    batch["latents"][:, ahead + 1]
+                )
+                total = total - config.decay**ahead * fit.sum(-1).mean()
+        return total / len(members)
+
+    return members, loss
+
+
+def plain_inverse(model):
+    """One network, used once: there is nothing to take apart."""
+    return model, lambda batch: model.losses(batch)["loss"]
+
+
+def in_plain_loop(module, plain, run):
+    draw = module.sampler(run, validation=False)
+    networks, loss = plain(module)
+    torch.testing.assert_close(
+        loss(batch := draw()), module.losses(batch)["loss"], rtol=1e-3, atol=0
+    )
+    optimiser, steps = torch.optim.Adam(networks.parameters()), module.config.steps
+    for step in range(steps):
+        if step == steps // 6:
+            start = now()
+        optimiser.zero_grad()
+        loss(draw()).backward()
+        optimiser.step()
+    return (steps - steps // 6) / (now() - start)
+
+
+def rate(module_type, plain, run, changes, device):
+    config = getattr(run.config, module_type.stage).model_copy(update=changes)
+    module = module_type(config, run.sizes)
+    if plain:
+        batches = in_plain_loop(module.to(device), plain, run)
+    else:
+        data = RunData(str(run.folder))
+        batches = batches_per_second(module, data, device, run.folder, config.steps // 6)
+    return {"samples_per_second": batches * config.batch_size}
+
+
+def training(device):
+    flags = [f"trainer.accelerator={device}", "trainer.enable_progress_bar=false"]
+    plains = {Encoder: plain_encoder, forward.ForwardModel: plain_forward}
+    with TemporaryDirectory() as folder:
+        run = run_stages(load_config("umaze", DATA + flags), Path(folder), last="graph")
+        for module_type, plain in (plains | {InverseModel: plain_inverse}).items():
+            for size, changes in SIZES.items():
+                changes = changes | ({"steps": 120} if device == "cuda" else {})
+                contenders = {
+                    name: partial(rate, module_type, loop, run, changes, device)
+                    for name, loop in {"plain loop": plain, "Lightning": None}.items()
+                }
+                rounds = 3 if device == "cpu" else 1
+                yield f"{module_type.stage}, {size}", side_by_side(contenders, rounds)

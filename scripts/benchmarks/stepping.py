@@ -1,0 +1,101 @@
+"""Environment steps a second, beside the bare simulator.
+
+Each contender replays the shipped agent's actions from the same starts, so all do the same physics.
+"""
+
+from functools import partial
+
+import mujoco
+import numpy as np
+import torch
+from mujoco.rollout import Rollout
+from torchrl.envs import TransformedEnv
+
+import mirage_tl
+from benchmarks.measure import now, seconds, side_by_side
+from mirage_tl.config import EnvConfig
+from mirage_tl.envs.physics import build_model
+from mirage_tl.evaluation.stock import make_stock_env
+
+STEPS = {"cpu": {16: 400, 256: 60, 4096: 10}, "cuda": {256: 60, 4096: 60, 16384: 40}}  # by worlds
+
+
+class Replay:
+    def __init__(self, worlds, steps, device, integrator="exact"):
+        self.worlds, self.device, self.integrator = worlds, device, integrator
+        self.agent = mirage_tl.load("umaze", device)
+        env = self.transformed()
+        with torch.no_grad():
+            rollout = env.rollout(steps, self.agent.actor)
+        self.actions = rollout["action"].unbind(1)
+        self.commands = env.transform.inv(rollout)["action"].unbind(1)
+        self.starts = torch.cat([rollout["achieved_goal"][:, 0], rollout["observation"][:, 0]], 1)
+
+    def env(self):
+        env = mirage_tl.make_env("umaze", self.worlds, device=self.device, seed=0)
+        env.set_integrator(self.integrator)
+        return env
+
+    def transformed(self):
+        return TransformedEnv(self.env(), self.agent.make_transforms())
+
+    def _rate(self, elapsed):
+        return {"steps_per_second": self.worlds * len(self.actions) / elapsed}
+
+    def in_env(self, make, actions):
+        env = make()
+        env.step(env.reset().set("action", actions[0]))  # Warp captures its step
+        env.set_seed(0)
+        state, start = env.reset(), now()
+        for action in actions:
+            _, state = env.step_and_maybe_reset(state.set("action", action))
+        return self._rate(now() - start)
+
+    def in_rollout(self):
+        model = make_stock_env(EnvConfig()).unwrapped.model
+        model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MIDPHASE)  # faster, and the same
+        data = [mujoco.MjData(model) for _ in range(torch.get_num_threads())]
+        state = np.pad(self.starts.numpy(), ((0, 0), (1, 0)))  # the time comes first
+        with Rollout(nthread=len(data)) as pool:
+            start = now()
+            for command in self.commands:
+                control = np.repeat(command.numpy()[:, None], 5, axis=1)
+                state = pool.rollout(model, data, state, control)[0][:, -1]
+            return self._rate(now() - start)
+
+    def in_warp(self):
+        """One captured graph of five physics steps, launched once for each action."""
+        import mujoco_warp as mjw
+        import warp as wp
+
+        config = self.agent.run.config.env
+        model = build_model(self.agent.run.robot, config.layout)
+        if self.integrator == "euler":
+            model.opt.integrator = mujoco.mjtIntegrator.mjINT_EULER
+        room = {"nconmax": config.max_contacts, "njmax": config.max_constraints}
+        data, model = mjw.make_data(model, self.worlds, **room), mjw.put_model(model)
+        with wp.ScopedCapture() as capture:
+            for _ in range(5):
+                mjw.step(model, data)
+        wp.capture_launch(capture.graph)
+        mjw.reset_data(model, data)
+        qpos, control = wp.to_torch(data.qpos), wp.to_torch(data.ctrl)
+        qpos.copy_(self.starts[:, : qpos.shape[1]])
+
+        def replay():
+            for command in self.commands:
+                control.copy_(command)
+                wp.capture_launch(capture.graph)
+
+        return self._rate(seconds(replay))
+
+
+def stepping(device):
+    for worlds, steps in STEPS[device].items():
+        replay = Replay(worlds, steps, device)
+        contenders = {
+            "bare simulator": replay.in_rollout if device == "cpu" else replay.in_warp,
+            "make_env": partial(replay.in_env, replay.env, replay.commands),
+            "with transforms": partial(replay.in_env, replay.transformed, replay.actions),
+        }
+        yield f"{worlds} worlds", side_by_side(contenders, rounds=5 if device == "cpu" else 1)
