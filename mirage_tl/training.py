@@ -150,7 +150,8 @@ def train_stage(run: Run, module_type: type[StageModule]) -> None:
     callbacks = [stopwatch, Checkpointer(checkpoint)]
     online, share = not module.automatic_optimization, module.validation_share
     validation = {"val_check_interval": share} if share else {"limit_val_batches": 0}
-    flags = TRAINER_DEFAULTS | validation | run.config.trainer
+    flags = TRAINER_DEFAULTS | validation | {"log_every_n_steps": module.log_every}
+    flags |= run.config.trainer
     if flags.get("enable_progress_bar") is not False:
         callbacks.append(_StageProgress(refresh_rate=1 if online else 25))
     logger = TensorBoardLogger(run.logs(stage), name="", version="", default_hp_metric=False)

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -109,3 +110,15 @@ def test_the_shipped_giant_agent_solves_the_stock_tasks(capsys):
         main(["eval", "ogbench-giant", "--backend", "gymnasium", "--episodes", "2", "--json"]) == 0
     )
     assert json.loads(capsys.readouterr().out)["success_by_task"] == [1, 1]
+
+
+@pytest.mark.parametrize("name", ["umaze", "umaze-latent", "umaze-latent-readout"])
+def test_single_actions_are_those_of_the_transforms_and_survive_pickling(name):
+    agent = mirage_tl.load(name)
+    env = TransformedEnv(mirage_tl.make_env("umaze", 12, device="cpu"), agent.make_transforms())
+    rollout = env.rollout(3, agent.actor)
+    commands = env.transform.inv(rollout)["action"].flatten(0, 1)
+    states = [state.numpy() for state in rollout.reshape(-1)]
+    np.testing.assert_allclose([agent.act(state) for state in states], commands, atol=1e-4)
+    copied = pickle.loads(pickle.dumps(agent))
+    np.testing.assert_allclose(copied.act(states[5]), commands[5], atol=1e-4)

@@ -3,3 +3,4 @@ model:
   class_path: mirage_tl.models.encoder.Encoder
   init_args:
     config: {}  # the defaults of a run's `encoder` section
+trainer: {log_every_n_steps: 25}

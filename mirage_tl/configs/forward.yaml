@@ -3,3 +3,4 @@ model:
   class_path: mirage_tl.models.forward.ForwardModel
   init_args:
     config: {}  # the defaults of a run's `forward` section
+trainer: {log_every_n_steps: 25}

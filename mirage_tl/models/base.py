@@ -24,6 +24,7 @@ class StageModule(LightningModule, ABC):
     stage: ClassVar[str]  # names its artifact, and its section of a run's config
     config_type: ClassVar[type[TrainingConfig]]
     config: TrainingConfig
+    log_every = 25  # training batches
     validation_batches = 8
     validation_share = 0.25  # of a run's training, between validations
 
@@ -72,12 +73,15 @@ class StageModule(LightningModule, ABC):
         """The `loss` to minimise, and whatever else is worth logging."""
 
     def _logged_loss(self, batch: TensorDict, prefix: str) -> Tensor:
-        losses = self.losses(batch)
-        self.log_dict(
-            {f"{prefix}/{name}": value for name, value in losses.items()},
-            batch_size=len(batch),
-            sync_dist=not self.training,
-        )
+        losses, every = self.losses(batch), self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        # Lightning's `log` costs as much as a small model's step, even if nothing is written.
+        written = self.trainer.is_last_batch or (every and (self.global_step + 1) % every == 0)
+        if written or not self.training:
+            self.log_dict(
+                {f"{prefix}/{name}": value for name, value in losses.items()},
+                batch_size=len(batch),
+                sync_dist=not self.training,
+            )
         return losses["loss"]
 
     @property
@@ -140,6 +144,7 @@ class StageModule(LightningModule, ABC):
 class OnlineModule(StageModule):
     """Learns from rollouts of its own, one a batch. Its `steps` are the environment's."""
 
+    log_every = 5
     validation_batches = 1
 
     def __init__(self, config: TrainingConfig, sizes: dict[str, int]) -> None:

@@ -92,7 +92,8 @@ class Normaliser(nn.Module):
         self.scale.copy_((mean_square - mean**2 + 1e-4).rsqrt())
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * self.scale).clamp(-self.limit, self.limit)
+        x = (x - self.mean) * self.scale
+        return x if self.limit == math.inf else x.clamp(-self.limit, self.limit)
 
     def undo(self, standardised: Tensor) -> Tensor:
         return standardised / self.scale + self.mean

@@ -7,6 +7,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 
 Values = dict[str, Tensor]
+Inputs = TensorDictBase | Values
 
 
 class Observer(Transform):
@@ -16,17 +17,23 @@ class Observer(Transform):
     worlds that were reset, so the others cost nothing, and keep their outputs and their memory.
     """
 
+    is_pure = False  # whether the outputs need no memory, no chance and no branch on a value
+
     def __init__(self, in_keys: list[str], widths: dict[str, int]) -> None:
         super().__init__(in_keys=in_keys, out_keys=list(widths))
         self._widths = widths
         self._last: Values = {}
 
-    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
+    def observe(self, inputs: Inputs, last: Values) -> Values:
         """The outputs, with anything else that is needed at the next step, as [..., width].
 
         `last` is what the step before returned. It is empty at the start of an episode.
         """
         raise NotImplementedError
+
+    def command(self, action: Tensor, seen: Inputs) -> Tensor:
+        """What the motors get for an action that was chosen from these outputs."""
+        return action
 
     @torch.no_grad()
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:

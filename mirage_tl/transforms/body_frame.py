@@ -6,7 +6,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from mirage_tl.envs.robots import Robot
-from mirage_tl.transforms.base import Observer, Values
+from mirage_tl.transforms.base import Inputs, Observer, Values
 
 _FAR = 3.0  # metres: all subgoals beyond this look alike
 
@@ -20,12 +20,12 @@ def body_state(
     return torch.cat([features, _distance(offset / robot.scale)], dim=-1), symmetry
 
 
-def offset_to_subgoal(inputs: TensorDictBase) -> Tensor:
-    return inputs.get("subgoal") - inputs.get("achieved_goal").float()
+def offset_to_subgoal(inputs: Inputs) -> Tensor:
+    return inputs["subgoal"] - inputs["achieved_goal"].float()
 
 
 def _distance(offset: Tensor) -> Tensor:
-    return offset.norm(dim=-1, keepdim=True).clamp(max=_FAR)
+    return torch.linalg.vector_norm(offset, dim=-1, keepdim=True).clamp(max=_FAR)
 
 
 class BodyFrame(Observer):
@@ -35,6 +35,8 @@ class BodyFrame(Observer):
     subgoal plays no part: the direction in `body_state` is then that of the world's x axis.
     """
 
+    is_pure = True
+
     def __init__(self, robot: Robot, symmetric: bool = True, aimed: bool = True) -> None:
         super().__init__(
             ["observation", "achieved_goal", *(["subgoal"] if aimed else [])],
@@ -42,28 +44,32 @@ class BodyFrame(Observer):
         )
         self.robot, self.symmetric, self.aimed = robot, symmetric, aimed
 
-    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
+    def observe(self, inputs: Inputs, last: Values) -> Values:
         if self.aimed:
             offset = offset_to_subgoal(inputs)
         else:
-            offset = torch.zeros_like(inputs.get("achieved_goal"), dtype=torch.float32)
+            offset = torch.zeros_like(inputs["achieved_goal"], dtype=torch.float32)
             offset[..., 0] = 1
-        state, symmetry = body_state(self.robot, inputs.get("observation"), offset, self.symmetric)
+        state, symmetry = body_state(self.robot, inputs["observation"], offset, self.symmetric)
         return {"body_state": state, "symmetry": symmetry.float()}
 
+    def command(self, action: Tensor, seen: Inputs) -> Tensor:
+        return self.robot.from_body_frame(action, seen["symmetry"].long())
+
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        action, symmetry = tensordict.get("action").clamp(-1, 1), tensordict.get("symmetry").long()
-        return tensordict.set("action", self.robot.from_body_frame(action, symmetry))
+        return tensordict.set("action", self.command(tensordict["action"].clamp(-1, 1), tensordict))
 
 
 class Compass(Observer):
     """Adds the subgoal's `bearing`: its direction along the world's axes, and its distance."""
 
+    is_pure = True
+
     def __init__(self, goal_size: int, scale: float = 1.0) -> None:
         super().__init__(["achieved_goal", "subgoal"], {"bearing": goal_size + 1})
         self.scale = scale
 
-    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
+    def observe(self, inputs: Inputs, last: Values) -> Values:
         offset = offset_to_subgoal(inputs) / self.scale
         return {"bearing": torch.cat([F.normalize(offset, dim=-1), _distance(offset)], dim=-1)}
 
@@ -81,7 +87,7 @@ class Privileged(Observer):
         )
         self.robot, self.symmetric = robot, symmetric
 
-    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
-        observation, offset = inputs.get("observation"), offset_to_subgoal(inputs)
+    def observe(self, inputs: Inputs, last: Values) -> Values:
+        observation, offset = inputs["observation"], offset_to_subgoal(inputs)
         state, symmetry = body_state(self.robot, observation, offset, self.symmetric)
         return {"true_body_state": state, "true_symmetry": symmetry.float()}

@@ -3,13 +3,12 @@
 from typing import Protocol
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from mirage_tl.blocks import in_blocks
 from mirage_tl.config import PlannerConfig
 from mirage_tl.graph.landmarks import FAR, costs_to_goal, cut_off, edge_costs, soft_floyd
-from mirage_tl.transforms.base import Observer, Values
+from mirage_tl.transforms.base import Inputs, Observer, Values
 
 _BLOCK = 2**21  # worlds x landmarks x landmarks searched at once
 
@@ -45,8 +44,8 @@ class LandmarkPlanner(Observer):
         self.register_buffer("landmarks", landmarks.detach(), persistent=False)
         self.register_buffer("tables", soft_floyd(costs, config.temperature), persistent=False)
 
-    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
-        observation, position, goal = (inputs.get(key).float() for key in self.in_keys)
+    def observe(self, inputs: Inputs, last: Values) -> Values:
+        observation, position, goal = (inputs[key].float() for key in self.in_keys)
         count = len(self.landmarks)  # which is also the goal's number
         new_goal = (goal != last.get("goal", torch.nan)).any(-1)
         costs = last.get("costs", goal.new_zeros(*goal.shape[:-1], count))

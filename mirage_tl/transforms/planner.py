@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 from torch_geometric.data import Data
 
@@ -23,7 +22,7 @@ from mirage_tl.models.inverse import InverseModel
 from mirage_tl.models.view import View
 from mirage_tl.runs import Run
 from mirage_tl.settings import validated
-from mirage_tl.transforms.base import Observer, Values
+from mirage_tl.transforms.base import Inputs, Observer, Values
 from mirage_tl.transforms.landmarks import LandmarkPlanner
 from mirage_tl.transforms.watch import Vigil, Watch
 
@@ -90,6 +89,7 @@ class Planner(Observer):
         self.watch = vigil and Watch(graph, (cost, next_hop, aim), aims, config.lookahead, vigil)
         self._observed = int((bridge_numbers(graph) == 0).sum())  # new nodes come after these
         self._connected = bool(cost.isfinite().all())
+        self.is_pure = config.mode == "lookahead" and self._connected and not (view or vigil)
         buffers = {
             "x": graph.x,
             "state_x": graph.state_x,
@@ -129,24 +129,23 @@ class Planner(Observer):
             planner.bridge = _BRIDGES[config.bridge].from_run(run)
         return planner
 
-    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
-        position, goal = inputs.get("achieved_goal").float(), inputs.get("desired_goal").float()
+    def observe(self, inputs: Inputs, last: Values) -> Values:
+        position, goal = inputs["achieved_goal"].float(), inputs["desired_goal"].float()
         seen = {"achieved_goal": position, "desired_goal": goal}
         if self.view is not None:
             seen = {key: self.view(point) for key, point in seen.items()}
-        latents = self.encoder.encode_task(seen | {"observation": inputs.get("observation")})
-        latent, goal_latent = latents[..., 0, :], latents[..., 2, :]
+        latents = self.encoder.encode_task(seen | {"observation": inputs["observation"]})
+        latent, masked_latent, goal_latent = latents.unbind(-2)
         ends = latents[..., 1:, :] if self._masked else latents[..., ::2, :]
         here, target = self._nodes(ends, list(seen.values())).split(1, dim=-1)
 
         new_goal = (goal != last.get("goal", torch.nan)).any(-1, keepdim=True)
         plan, row = {}, target
         if self.watch:
-            plan = self.watch(inputs.get("observation"), position, here, target, new_goal, last)
+            plan = self.watch(inputs["observation"], position, here, target, new_goal, last)
             row, new_goal = plan["row"], new_goal | plan["stalled"]
-        where = _Whereabouts(
-            position, ends[..., 0, :], here, target, row, new_goal, (latent, goal, goal_latent)
-        )
+        own, task = masked_latent if self._masked else latent, (latent, goal, goal_latent)
+        where = _Whereabouts(position, own, here, target, row, new_goal, task)
 
         if self.config.mode == "lookahead":
             node = self._aim(where, here)
@@ -162,10 +161,11 @@ class Planner(Observer):
             node = torch.where(lost, plan["waypoint"], node)
             at_goal = torch.where(lost, plan["route_ended"], at_goal)
         destination = goal if self.view is None else self.pos[target[..., 0]]
+        node = node[..., 0]
         return {
-            "subgoal": torch.where(at_goal, destination, self.pos[node[..., 0]]),
+            "subgoal": torch.where(at_goal, destination, self.pos[node]),
             "latent": latent,
-            "subgoal_latent": torch.where(at_goal, goal_latent, self.x[node[..., 0]]),
+            "subgoal_latent": torch.where(at_goal, goal_latent, self.x[node]),
             "goal_latent": goal_latent,
             "goal": goal.clone(),  # the caller may write the next goal into the same tensor
             **plan,

@@ -2,9 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from tensordict import TensorDictBase
 
-from mirage_tl.transforms.base import Observer, Values
+from mirage_tl.transforms.base import Inputs, Observer, Values
 
 NEAREST, FARTHEST = 0.5, 3.0  # metres: the range that a planner's subgoals will span
 
@@ -16,8 +15,8 @@ class RandomHeading(Observer):
         super().__init__(["achieved_goal"], {"subgoal": goal_size})
         self.mean_steps, self.scale = mean_steps, scale
 
-    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
-        position = inputs.get("achieved_goal").float()
+    def observe(self, inputs: Inputs, last: Values) -> Values:
+        position = inputs["achieved_goal"].float()
         distance = torch.empty_like(position[..., :1]).uniform_(NEAREST, FARTHEST)
         offset = self.scale * distance * F.normalize(torch.randn_like(position), dim=-1)
         if last:

@@ -1,10 +1,9 @@
 """Subgoals for learning to walk that are mostly within reach, and need no graph."""
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
-from mirage_tl.transforms.base import Observer, Values
+from mirage_tl.transforms.base import Inputs, Observer, Values
 
 _NEAREST, _FARTHEST = 1.5, 6.0  # metres
 _DRAWS = 8
@@ -22,8 +21,8 @@ class VisitedPlaces(Observer):
         self.radius, self.most_steps, self.scale = radius, most_steps, scale
         self._places: Tensor | None = None
 
-    def observe(self, inputs: TensorDictBase, last: Values) -> Values:
-        position = inputs.get("achieved_goal").float()
+    def observe(self, inputs: Inputs, last: Values) -> Values:
+        position = inputs["achieved_goal"].float()
         if last or self._places is None:  # a partial reset shows only some of the worlds
             self._places = position.flatten(end_dim=-2)
         shape = (*position.shape[:-1], _DRAWS)
