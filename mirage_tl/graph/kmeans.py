@@ -5,12 +5,12 @@ from torch import Tensor
 
 from mirage_tl.blocks import in_blocks
 
-_BLOCK = {"cpu": 2**20, "cuda": 2**27}  # distances held at once
-_MAX_POINTS = 2**20  # more than these are sampled
-_SEEDING_POINTS = 32  # per cluster
+_CPU_BLOCK, _GPU_BLOCK = 2**20, 2**27  # distances held at once
+_MANY_ROWS = 16
 _SEEDING_ROUNDS = 64
-_FIRST_POINTS = 2**17  # as many as these are always used, and at least 16 for each cluster
-_FIRST_PER_CLUSTER = 16
+_FEW, _PLENTY = 32, 256  # points for each cluster, in the first iterations and in the last
+_ALWAYS_USED = 2**17  # points, in the last
+_DOUBLE_EVERY = 4  # iterations
 
 
 def nearest(points: Tensor, centroids: Tensor) -> Tensor:
@@ -18,11 +18,18 @@ def nearest(points: Tensor, centroids: Tensor) -> Tensor:
     # argmin |z - c|² = argmin |c|²/2 - z·c
     half_norms = centroids.square().sum(-1) / 2
     found = in_blocks(
-        lambda block: torch.addmm(half_norms, block, centroids.T, alpha=-1).min(-1)[1],
+        lambda block: _argmin(torch.addmm(half_norms, block, centroids.T, alpha=-1)),
         points.flatten(end_dim=-2),
-        _BLOCK.get(points.device.type, 2**20) // len(centroids),
+        (_CPU_BLOCK if points.is_cpu else _GPU_BLOCK) // len(centroids),
     )
     return found.view(points.shape[:-1])
+
+
+def _argmin(rows: Tensor) -> Tensor:
+    """NumPy's is vectorised, and ten times as fast. A trace of one robot's step cannot see it."""
+    if rows.is_cpu and rows.dtype == torch.float32 and len(rows) >= _MANY_ROWS:
+        return torch.from_numpy(rows.numpy(force=True).argmin(-1))
+    return rows.min(-1)[1]
 
 
 def cluster_means(values: Tensor, cluster: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
@@ -37,10 +44,11 @@ def kmeans(points: Tensor, clusters: int, iterations: int, start: Tensor | None 
 
     Early iterations only need a rough idea of the data, so they see a sample, which grows.
     """
-    points = points[torch.randperm(len(points), device=points.device)[:_MAX_POINTS]]
+    most = max(_ALWAYS_USED, _PLENTY * clusters)
+    points = points[torch.randperm(len(points), device=points.device)[:most]]
     centroids = _spread_out_points(points, clusters) if start is None else start
     for left in reversed(range(iterations)):
-        sample = points[: max(_FIRST_POINTS, _FIRST_PER_CLUSTER * clusters, len(points) >> left)]
+        sample = points[: max(_FEW * clusters, len(points) >> left // _DOUBLE_EVERY)]
         means, sizes = cluster_means(sample, nearest(sample, centroids), clusters)
         centroids = torch.where(sizes[:, None] > 0, means, centroids)
     return centroids
@@ -51,7 +59,7 @@ def _spread_out_points(shuffled: Tensor, count: int) -> Tensor:
 
     Several are drawn in each round, so that the distances come from a matrix product.
     """
-    pool = shuffled[: _SEEDING_POINTS * count]
+    pool = shuffled[: _FEW * count]
     chosen, gaps = [pool[:1]], torch.full_like(pool[:, 0], torch.inf)
     for share in torch.arange(count - 1).tensor_split(min(count, _SEEDING_ROUNDS)):
         if len(share):
