@@ -12,7 +12,7 @@ from mirage_tl.artifacts import digest, write_text
 from mirage_tl.config import RunConfig
 from mirage_tl.errors import BusyError, InputError
 from mirage_tl.evaluation.tables import Kind, Outcome, Results, Row, learning_curve, write_tables
-from mirage_tl.folders import RUNS, default_folder
+from mirage_tl.folders import RUNS, default_folder, trainer_flags
 from mirage_tl.pipeline import check_run, run_pipeline
 from mirage_tl.presets import CONFIGS, PRESETS, blaming, load_config, read_settings, resolved
 from mirage_tl.settings import Section, Seed, Weight, validated
@@ -95,10 +95,7 @@ def run_study(study: Study, results: Path, overrides: Sequence[str] = ()) -> Ite
         settings = config.model_dump(
             mode="json", exclude_defaults=True, exclude={"seed", "trainer"}
         )
-        flags = {
-            key: value for key, value in config.trainer.items() if key != "enable_progress_bar"
-        }
-        identity = digest([settings, flags])
+        identity = digest([settings, trainer_flags(config)])
         for seed in study.seeds:
             row = _read(results, study).rows.get(label)
             if row and row.config == identity and seed in row.seeds:

@@ -1,4 +1,4 @@
-"""The MuJoCo Warp back end."""
+"""The MuJoCo Warp back end. Nothing else imports Warp."""
 
 import mujoco
 import mujoco_warp as mjw

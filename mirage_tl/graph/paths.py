@@ -1,5 +1,8 @@
 """Shortest paths to many goals at once."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from scipy.sparse import csgraph, csr_array
 from torch import Tensor
@@ -9,7 +12,8 @@ from mirage_tl.errors import InputError
 Routes = tuple[Tensor, Tensor]
 
 MAX_ROUTES = 2**28  # goals x nodes: 3 GB of costs and hops
-_BLOCK = 2**18  # goals x nodes that SciPy returns at once, in double precision
+_SCIPY_BLOCK = 2**18  # goals x nodes that it returns at once, in double precision
+_BLOCK = 2**28  # goals x edges that are searched at once. Only a frontier of them is ever held.
 
 
 def shortest_paths(
@@ -29,34 +33,78 @@ def shortest_paths(
             f"routes from {nodes} nodes to {len(goals)} goals are more than the limit of "
             f"{MAX_ROUTES}: give fewer `goals` at a time"
         )
-    if edge_index.is_cpu:
-        return dijkstra(edge_index, edge_weight, nodes, goals)
     # Relaxation does more work than Dijkstra's algorithm, but all of it in parallel.
-    from mirage_tl.graph.relaxation import bellman_ford  # Warp is slow to import
+    search = dijkstra if edge_index.is_cpu else bellman_ford
+    return search(edge_index, edge_weight, nodes, goals)
 
-    return bellman_ford(edge_index, edge_weight, nodes, goals)
+
+def _arrivals(edge_index: Tensor, weight: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The edges in order of their targets: weights, sources, and where each target's start."""
+    target, order = edge_index[1].sort(stable=True)
+    starts = torch.searchsorted(target, torch.arange(nodes + 1, device=target.device))
+    return weight.detach()[order], edge_index[0, order], starts
 
 
-def by_rows(row: Tensor, column: Tensor, weight: Tensor, nodes: int) -> tuple[Tensor, ...]:
-    """Edges as compressed rows: their weights, their columns, and where each row starts."""
-    row, order = row.sort(stable=True)
-    starts = torch.searchsorted(row, torch.arange(nodes + 1, device=row.device), out_int32=True)
-    return weight.detach()[order], column[order].int(), starts
+def _by_blocks(
+    search: Callable[[Tensor], Routes], weight: Tensor, nodes: int, goals: Tensor, size: int
+) -> Routes:
+    """`search` takes some goals, and gives a negative next hop where there is none."""
+    cost = weight.new_empty(len(goals), nodes)
+    next_hop, node = (
+        torch.empty_like(cost, dtype=torch.long),
+        torch.arange(nodes, device=cost.device),
+    )
+    for start in range(0, len(goals), size := max(1, size)):
+        cost[start : start + size], hops = search(goals[start : start + size])
+        next_hop[start : start + size] = torch.where(hops < 0, node, hops)
+    return cost, next_hop
 
 
 def dijkstra(edge_index: Tensor, weight: Tensor, nodes: int, goals: Tensor) -> Routes:
     """SciPy's search, outwards from each goal along the reversed edges. For the CPU."""
     # Given by rows, so that parallel edges stay apart. By coordinates, they would be summed.
-    parts = by_rows(edge_index[1], edge_index[0], weight.double(), nodes)
-    reverse = csr_array(tuple(part.numpy() for part in parts), shape=(nodes, nodes))
-    cost, next_hop = weight.new_empty(len(goals), nodes), edge_index.new_empty(len(goals), nodes)
-    node, size = torch.arange(nodes), max(1, _BLOCK // nodes)
-    for block, costs, hops in zip(*(t.split(size) for t in (goals, cost, next_hop)), strict=True):
-        found = csgraph.dijkstra(reverse, indices=block.numpy(), return_predecessors=True)
-        lengths, before = map(torch.from_numpy, found)
-        costs.copy_(lengths)
-        hops.copy_(torch.where(before < 0, node, before))
-    return cost, next_hop
+    weights, sources, starts = _arrivals(edge_index, weight, nodes)
+    parts = weights.double().numpy(), sources.int().numpy(), starts.int().numpy()
+    reverse = csr_array(parts, shape=(nodes, nodes))
+
+    def search(block: Tensor) -> Routes:
+        cost, before = csgraph.dijkstra(reverse, indices=block.numpy(), return_predecessors=True)
+        return torch.from_numpy(cost), torch.from_numpy(before)
+
+    return _by_blocks(search, weight, nodes, goals, _SCIPY_BLOCK // nodes)
+
+
+def bellman_ford(edge_index: Tensor, weight: Tensor, nodes: int, goals: Tensor) -> Routes:
+    """Relaxation in torch, for many goals at once, on any device."""
+    search = partial(_relax, *_arrivals(edge_index, weight, nodes))
+    return _by_blocks(search, weight, nodes, goals, _BLOCK // max(1, len(weight)))
+
+
+def _relax(weights: Tensor, sources: Tensor, starts: Tensor, goals: Tensor) -> Routes:
+    """cost[u] ← min(cost[u], weight + cost[v]), for each edge u→v whose end has just improved.
+
+    An entry is a place in the flattened [goals, nodes] tables.
+    """
+    degrees, nodes, device = starts.diff(), len(starts) - 1, goals.device
+    cost = weights.new_full((len(goals) * nodes,), torch.inf)
+    next_hop = torch.full_like(cost, -1, dtype=torch.long)
+    frontier = torch.arange(len(goals), device=device) * nodes + goals
+    cost[frontier] = 0
+    while len(frontier):
+        degree = degrees[frontier % nodes]
+        owner = torch.repeat_interleave(degree)  # for each edge into the frontier, its entry there
+        end, last = frontier[owner], degree.cumsum(0)[owner]
+        node = end % nodes
+        edge = starts[1:][node] - last + torch.arange(len(owner), device=device)
+        entry, through = end - node + sources[edge], cost[end] + weights[edge]
+        # A hop changes only when its cost strictly falls, so edges of no weight form no loop.
+        before = cost[entry]
+        cost.scatter_reduce_(0, entry, through, "amin")
+        won = ((through < before) & (through == cost[entry])).nonzero()[:, 0]
+        entry, node = entry[won], node[won]
+        next_hop.scatter_reduce_(0, entry, node, "amin", include_self=False)
+        frontier = entry.unique()
+    return cost.view(-1, nodes), next_hop.view(-1, nodes)
 
 
 def look_ahead(next_hop: Tensor, positions: Tensor, distance: float) -> Tensor:

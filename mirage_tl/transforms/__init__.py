@@ -1,5 +1,6 @@
 """TorchRL transforms. Training, evaluation and `Agent.act` all run these."""
 
+from mirage_tl.transforms.base import Observer
 from mirage_tl.transforms.body_frame import BodyFrame, Compass, Privileged
 from mirage_tl.transforms.landmarks import LandmarkPlanner
 from mirage_tl.transforms.planner import Planner
@@ -12,6 +13,7 @@ __all__ = [
     "BodyFrame",
     "Compass",
     "LandmarkPlanner",
+    "Observer",
     "Planner",
     "Privileged",
     "ProgressReward",

@@ -103,13 +103,13 @@ class Planner(Observer):
 
     @classmethod
     def from_run(
-        cls, source: str | Path | Run, graph: Data | None = None, **changes: Any
+        cls, run: str | Path | Run, graph: Data | None = None, **changes: Any
     ) -> "Planner | LandmarkPlanner":
         """The planner of a run folder or a shipped agent, over its own graph or another.
 
         `changes` are `planner` settings.
         """
-        run = source if isinstance(source, Run) else Run.open(source).refreshed()
+        run = run if isinstance(run, Run) else Run.open(run).refreshed()
         config = validated(PlannerConfig, run.config.planner.model_dump() | changes)
         if config.source == "none":
             raise InputError(f"{run.folder} has no planner: its planner.source is none")

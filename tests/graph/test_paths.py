@@ -6,14 +6,12 @@ from hypothesis import strategies as st
 from scipy.sparse.csgraph import csgraph_from_dense, dijkstra
 
 from mirage_tl.errors import InputError
-from mirage_tl.graph import paths, relaxation
+from mirage_tl.graph import paths
 from mirage_tl.graph.paths import look_ahead, shortest_paths
 
 
 def bellman_ford(edge_index, weight, nodes):
-    return relaxation.bellman_ford(
-        edge_index, weight, nodes, torch.arange(nodes, device=weight.device)
-    )
+    return paths.bellman_ford(edge_index, weight, nodes, torch.arange(nodes, device=weight.device))
 
 
 @pytest.mark.parametrize("search", [shortest_paths, bellman_ford])
@@ -41,9 +39,10 @@ def test_costs_and_hops_agree_with_dijkstra(search, device, nodes, density, ties
             assert node == start
 
 
-@pytest.mark.parametrize("search", [shortest_paths, relaxation.bellman_ford])
+@pytest.mark.parametrize("search", [shortest_paths, paths.bellman_ford])
 def test_chosen_goals_with_parallel_edges(search, monkeypatch):
     monkeypatch.setattr(paths, "_BLOCK", 1)
+    monkeypatch.setattr(paths, "_SCIPY_BLOCK", 1)
     edges, weights = torch.tensor([[0, 0, 1, 0], [1, 1, 2, 2]]), torch.tensor([5.0, 1, 1, 3])
     cost, next_hop = search(edges, weights, 3, goals=torch.tensor([2, 0]))
     assert cost.tolist() == [[2, 1, 0], [0, torch.inf, torch.inf]]
@@ -62,14 +61,6 @@ def test_a_table_that_would_not_fit_is_refused_and_chosen_goals_need_none(device
     with pytest.raises(InputError, match="fewer `goals`"):
         shortest_paths(*star)
     assert shortest_paths(*star, goals=node[:1])[0].sum() == 49_999
-
-
-def test_relaxation_goes_on_along_a_path_of_more_hops_than_it_sweeps_at_once(device):
-    node = torch.arange(100, device=device)
-    line = torch.stack([node[:-1], node[1:]]), torch.ones(99, device=device), 100
-    cost, next_hop = relaxation.bellman_ford(*line, goals=node[-1:])
-    assert cost.tolist() == [list(range(99, -1, -1))]
-    assert next_hop.tolist() == [[*range(1, 100), 99]]
 
 
 def test_look_ahead_measures_along_the_path():
