@@ -146,8 +146,11 @@ class Watch(nn.Module):
         here: Tensor,
         target: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """Each world that is `due` has its own costs, so each needs a search. Few ever are."""
-        nodes = len(self.pos)
+        """Each world that is `due` has its own costs, so each needs a search. Few ever are.
+
+        The searches run on the host: a GPU is quick only at many goals with the same costs.
+        """
+        nodes, edge_index, positions = len(self.pos), self.edge_index.cpu(), self.pos.cpu()
         if (missing := nodes + due.numel() - len(self.cost)) > 0:
             tables = self.cost, self.next_hop, self.aim
             self.cost, self.next_hop, self.aim = (F.pad(t, (0, 0, 0, missing)) for t in tables)
@@ -161,10 +164,10 @@ class Watch(nn.Module):
             factor = torch.ones_like(self.attempts, dtype=self.edge_weight.dtype)
             factor[memories[world]] = _AVOIDANCE
             weight, goal = self.edge_weight * factor[:-1], target.flatten()[world, None]
-            cost, next_hop = shortest_paths(self.edge_index, weight, nodes, goal)
+            cost, next_hop = shortest_paths(edge_index, weight.cpu(), nodes, goal.cpu())
             own = rows[world] = nodes + world
             self.cost[own], self.next_hop[own] = cost[0], next_hop[0]
-            self.aim[own] = self._aims(next_hop, self.pos)[0]
+            self.aim[own] = self._aims(next_hop, positions)[0]
         return rows.view_as(row), memories.view_as(failed)
 
     def _blame(self, row: Tensor, node: Tensor) -> Tensor:
