@@ -11,6 +11,8 @@ _SEEDING_ROUNDS = 64
 _FEW, _PLENTY = 32, 256  # points for each cluster, in the first iterations and in the last
 _ALWAYS_USED = 2**17  # points, in the last
 _DOUBLE_EVERY = 4  # iterations
+_OVERSHOOT = 1.8  # any step short of twice the way to the mean still lowers the inertia
+_PLAIN_ITERATIONS = 3  # the last, which stop at the means
 
 
 def nearest(points: Tensor, centroids: Tensor) -> Tensor:
@@ -43,6 +45,7 @@ def kmeans(points: Tensor, clusters: int, iterations: int, start: Tensor | None 
     """[clusters, d] centroids, by Lloyd's algorithm from this start or from k-means++'s.
 
     Early iterations only need a rough idea of the data, so they see a sample, which grows.
+    They also move each centroid past its mean, since that is where it is heading.
     """
     most = max(_ALWAYS_USED, _PLENTY * clusters)
     points = points[torch.randperm(len(points), device=points.device)[:most]]
@@ -50,7 +53,8 @@ def kmeans(points: Tensor, clusters: int, iterations: int, start: Tensor | None 
     for left in reversed(range(iterations)):
         sample = points[: max(_FEW * clusters, len(points) >> left // _DOUBLE_EVERY)]
         means, sizes = cluster_means(sample, nearest(sample, centroids), clusters)
-        centroids = torch.where(sizes[:, None] > 0, means, centroids)
+        moved = centroids.lerp(means, _OVERSHOOT if left >= _PLAIN_ITERATIONS else 1.0)
+        centroids = torch.where(sizes[:, None] > 0, moved, centroids)
     return centroids
 
 

@@ -21,9 +21,9 @@ _PROBE_ROWS = 4096
 
 def info_nce(anchors: Tensor, positives: Tensor, temperature: float) -> Tensor:
     """Eq. 2: each row must pick its own pair out of the batch, in both directions."""
-    logits = anchors @ positives.T / temperature
-    own = logits.diagonal()
-    return (logits.logsumexp(dim=1) + logits.logsumexp(dim=0) - 2 * own).mean() / 2
+    logits = (anchors / temperature) @ positives.T
+    by_row, by_column = (logits.log_softmax(dim).diagonal().mean() for dim in (1, 0))
+    return -(by_row + by_column) / 2
 
 
 def squared_distance(a: Tensor, b: Tensor) -> Tensor:
