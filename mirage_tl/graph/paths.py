@@ -12,7 +12,7 @@ from mirage_tl.errors import InputError
 Routes = tuple[Tensor, Tensor]
 
 MAX_ROUTES = 2**28  # goals x nodes: 3 GB of costs and hops
-_SCIPY_BLOCK = 2**18  # goals x nodes that it returns at once, in double precision
+_SCIPY_BLOCK = 2**21  # goals x nodes that it returns at once, in double precision
 _BLOCK = 2**28  # goals x edges that are searched at once. Only a frontier of them is ever held.
 
 

@@ -39,7 +39,7 @@ class OfflinePolicy(PPO):
     the progress that way, in units of the data's mean step.
     """
 
-    validation_share = 0.25
+    log_every, validation_share = StageModule.log_every, StageModule.validation_share
 
     def __init__(self, config: PolicyConfig, sizes: dict[str, int]) -> None:
         super().__init__(config, sizes)

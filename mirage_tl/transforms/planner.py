@@ -173,9 +173,11 @@ class Planner(Observer):
 
     @torch.no_grad()
     def locate(self, goals: Tensor) -> Tensor:
-        """[...]: the nodes that routes to [..., goal] positions end at."""
-        seen = goals if self.view is None else self.view(goals)
-        return self._nodes(self.encoder.encode_goals(seen)[..., None, :], [seen])[..., 0]
+        """[...]: the nodes that routes to [..., goal] positions end at, on the goals' device."""
+        seen = goals.to(self.pos.device)
+        seen = seen if self.view is None else self.view(seen)
+        nodes = self._nodes(self.encoder.encode_goals(seen)[..., None, :], [seen])
+        return nodes[..., 0].to(goals.device)
 
     def _nodes(self, latents: Tensor, seen: list[Tensor]) -> Tensor:
         """[..., n]: the nodes of [..., n, latent] values, which are those of n points."""

@@ -215,3 +215,16 @@ def test_commit_holds_a_subgoal_for_its_steps_and_then_bars_it():
     assert step(planner, [0, 3], [9, 9]) == [2, 2]
     assert step(planner, [0, 3], [9, 9]) == [4, 5]  # the first is stuck, and 2 is barred
     assert step(planner, [0, 3], [9, 0]) == [4, 1]
+
+
+def test_goals_on_the_host_are_located_by_a_planner_on_any_device(device):
+    planner = Planner.from_run("umaze")
+    positions = planner.pos[::20].clone()
+    nodes = planner.to(device).locate(positions)
+    assert (planner.pos.cpu()[nodes] - positions).norm(dim=-1).max() < 0.5
+    assert nodes.is_cpu
+
+
+def test_a_runs_planner_can_be_given_another_source():
+    assert Planner.from_run("umaze").key is None
+    assert Planner.from_run("umaze", source="motion").key is not None
