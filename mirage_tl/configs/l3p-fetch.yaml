@@ -4,7 +4,7 @@ env:
   robot: {gymnasium: "gymnasium_robotics:FetchPickAndPlace-v4", goal_radius: 0.05, cell_size: 0.2}
   episode_steps: 50
 l3p:
-  steps: 2500000
+  steps: 2000000
   episode_steps: 50
   hidden: [256, 256, 256]
   waves: 0

@@ -1,5 +1,7 @@
 """A transform that adds observations, on steps and on resets alike."""
 
+from typing import TypeAlias
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -7,7 +9,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 
 Values = dict[str, Tensor]
-Inputs = TensorDictBase | Values
+Inputs: TypeAlias = TensorDictBase | Values
 
 
 class Observer(Transform):
