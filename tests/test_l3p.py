@@ -96,9 +96,10 @@ def test_an_agent_has_mirages_interfaces(l3p_run, capsys):
     assert graph.validate()
     assert len(graph.edge_weight) == len(graph.imagined) == graph.num_edges
 
-    agent, env = mirage_tl.load(l3p_run), mirage_tl.make_env(robot="point", num_envs=3, seed=0)
+    env = mirage_tl.make_env(robot="point", num_envs=3, seed=0)
+    agent = mirage_tl.load(l3p_run, env.device)
     planner = mirage_tl.transforms.Planner.from_run(l3p_run)
-    rollout = env.append_transform(planner).rollout(8, agent.actor)
+    rollout = env.append_transform(planner).rollout(8, agent.actor).cpu()
     assert rollout["subgoal_latent"].shape == (3, 8, 16)
     for step in rollout[0].unbind(0):
         assert agent.act(step.numpy()) == pytest.approx(step["action"].numpy(), abs=1e-5)

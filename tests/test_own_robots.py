@@ -71,6 +71,7 @@ def test_the_point_mass_learns_its_maze_online_and_then_from_that_data_alone():
         "smoke",
         "env.robot=point",
         "env.episode_steps=300",
+        "evaluation.episodes=64",
         "trainer.enable_progress_bar=false",
     ]
     common += [
@@ -82,7 +83,7 @@ def test_the_point_mass_learns_its_maze_online_and_then_from_that_data_alone():
     assert main(["run", *common, "collect.steps=300", "--out", "online"]) == 0
     offline = [
         "policy.offline=true",
-        "policy.iql.steps=150",
+        "policy.iql.steps=400",
         "--data",
         "online",
         "--out",

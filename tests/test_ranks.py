@@ -76,7 +76,8 @@ def test_steps_count_over_both_and_only_one_rank_speaks(two):
 
 
 def test_two_ranks_learn_as_one_does_with_the_same_total_batch(two):
-    assert main([*LEARNS, "policy.num_envs=128", "policy.batch_size=512", "--out", "one"]) == 0
+    alone = ["trainer.accelerator=cpu", "policy.num_envs=128", "policy.batch_size=512"]
+    assert main([*LEARNS, *alone, "--out", "one"]) == 0
     one, both = (
         json.loads((folder / "metrics.json").read_text())["goals_mean"]
         for folder in (Path("one"), two.root / "learns")

@@ -77,7 +77,8 @@ class MazeEnv(GoalEnv):
             phase = torch.arange(num_envs, device=self.device)[:, None] % _CLOCK_PHASES
             self._clock += phase * config.episode_steps // _CLOCK_PHASES
         if contact_forces:
-            self.observation_spec["contact_forces"] = Unbounded(self._forces.shape)
+            forces = Unbounded(self._forces.shape, device=self.device)
+            self.observation_spec["contact_forces"] = forces
 
     def _make_physics(self, model: mujoco.MjModel) -> Physics:
         worlds, on_cpu = self.batch_size[0], self.device.type == "cpu"

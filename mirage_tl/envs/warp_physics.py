@@ -1,5 +1,7 @@
 """The MuJoCo Warp back end. Nothing else imports Warp."""
 
+from collections.abc import Callable
+
 import mujoco
 import mujoco_warp as mjw
 import torch
@@ -18,7 +20,7 @@ _DROPPED = int(
 class WarpPhysics:
     """Worlds in single precision whose state is shared with torch, not copied.
 
-    Warp's arrays are only ever written in place: the captured step holds their addresses. Warp's
+    Warp's arrays are only ever written in place: the captured graphs hold their addresses. Warp's
     stream is ordered with torch's default stream, so call this from that stream.
     """
 
@@ -51,19 +53,23 @@ class WarpPhysics:
         self._dropped_on_host = torch.zeros(
             (), dtype=self._flags.dtype, pin_memory=self._device.is_cuda
         )
-        self._graph: wp.Graph | None = None
+        self._graphs: dict[str, wp.Graph] = {}
+
+    def _launch(self, name: str, kernels: Callable[[], None]) -> None:
+        """On a GPU, later calls replay the first. Python would take many times as long."""
+        with wp.ScopedDevice(self._device):
+            if name in self._graphs:
+                wp.capture_launch(self._graphs[name])
+                return
+            kernels()  # also loads them, before a capture needs them
+            if self._device.is_cuda:
+                with wp.ScopedCapture() as capture:
+                    kernels()  # recorded, not run
+                self._graphs[name] = capture.graph
 
     def step(self, control: Tensor) -> Tensor:
         self._control.copy_(control)
-        with wp.ScopedDevice(self._device):
-            if self._graph is not None:
-                wp.capture_launch(self._graph)
-            else:
-                self._advance()  # also loads the kernels, before a capture needs them
-                if self._device.is_cuda:
-                    with wp.ScopedCapture() as capture:
-                        self._advance()  # recorded, not run
-                    self._graph = capture.graph
+        self._launch("step", self._advance)
         diverged = (self._flags & int(mjw.OverflowType.BADQACC)).bool()
         diverged |= ~(self.qpos.isfinite().all(-1) & self._control.isfinite().all(-1))
         # A diverged world may touch everything at once; it is thrown away, so that is no loss.
@@ -82,12 +88,11 @@ class WarpPhysics:
     def reset(self, mask: Tensor) -> None:
         _raise_on_overflow(self._dropped)
         wp.to_torch(self._mask).copy_(mask)
-        with wp.ScopedDevice(self._device):
-            mjw.reset_data(self._model, self._data, self._mask)
+        self._launch("reset", lambda: mjw.reset_data(self._model, self._data, self._mask))
 
     def set_integrator(self, integrator: int) -> None:
         self._model.opt.integrator = integrator
-        self._graph = None
+        self._graphs.pop("step", None)
 
 
 def _raise_on_overflow(flags: Tensor) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from scipy.sparse import csgraph, csr_array
 from torch import Tensor
 
@@ -85,26 +86,35 @@ def _relax(weights: Tensor, sources: Tensor, starts: Tensor, goals: Tensor) -> R
 
     An entry is a place in the flattened [goals, nodes] tables.
     """
-    degrees, nodes, device = starts.diff(), len(starts) - 1, goals.device
+    degrees, nodes, device = starts.diff().int(), len(starts) - 1, goals.device
+    ends, shifts = starts[1:].int(), (sources - torch.repeat_interleave(degrees)).int()  # u - v
     cost = weights.new_full((len(goals) * nodes,), torch.inf)
-    next_hop = torch.full_like(cost, -1, dtype=torch.long)
-    frontier = torch.arange(len(goals), device=device) * nodes + goals
+    next_edge = torch.full_like(cost, -1, dtype=torch.int32)
+    frontier = (torch.arange(len(goals), device=device) * nodes + goals).int()
     cost[frontier] = 0
     while len(frontier):
-        degree = degrees[frontier % nodes]
+        node = frontier % nodes
+        degree = _at(degrees, node)
         owner = torch.repeat_interleave(degree)  # for each edge into the frontier, its entry there
-        end, last = frontier[owner], degree.cumsum(0)[owner]
-        node = end % nodes
-        edge = starts[1:][node] - last + torch.arange(len(owner), device=device)
-        entry, through = end - node + sources[edge], cost[end] + weights[edge]
+        edge = _at(_at(ends, node) - degree.cumsum(0, dtype=torch.int32), owner)
+        edge += torch.arange(len(owner), dtype=torch.int32, device=device)
+        entry = _at(frontier, owner) + _at(shifts, edge)
+        through = _at(_at(cost, frontier), owner) + _at(weights, edge)
         # A hop changes only when its cost strictly falls, so edges of no weight form no loop.
-        before = cost[entry]
-        cost.scatter_reduce_(0, entry, through, "amin")
-        won = ((through < before) & (through == cost[entry])).nonzero()[:, 0]
-        entry, node = entry[won], node[won]
-        next_hop.scatter_reduce_(0, entry, node, "amin", include_self=False)
-        frontier = entry.unique()
+        better = (through < _at(cost, entry)).nonzero()[:, 0]
+        entry, edge, through = (_at(each, better) for each in (entry, edge, through))
+        index = entry.long()
+        cost.scatter_reduce_(0, index, through, "amin")
+        best = torch.where(through == _at(cost, entry), edge, -1)
+        next_edge.scatter_reduce_(0, index, best, "amax", include_self=False)
+        frontier = entry[_at(next_edge, entry) == edge]  # each once, with no sorting
+    next_hop = F.pad(sources - shifts, (0, 1), value=-1)[next_edge]
     return cost.view(-1, nodes), next_hop.view(-1, nodes)
+
+
+def _at(values: Tensor, index: Tensor) -> Tensor:
+    """values[index], without widening an index of 32 bits: memory traffic is what takes time."""
+    return values.index_select(0, index)
 
 
 def look_ahead(next_hop: Tensor, positions: Tensor, distance: float) -> Tensor:

@@ -34,7 +34,8 @@ def linear_probe(x: Tensor, y: Tensor, held_x: Tensor, held_y: Tensor) -> Tensor
     """R² of each column of `held_y`, from a ridge regression of `y` on `x`."""
     x, held_x = (F.pad(values.double(), (0, 1), value=1.0) for values in (x, held_x))
     ridge = 1e-6 * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
-    weights = torch.linalg.solve(x.T @ x + ridge, x.T @ y.double())
+    # Latents that are NaN give NaN. On a GPU, `solve` would raise before the weights are checked.
+    weights = torch.linalg.solve_ex(x.T @ x + ridge, x.T @ y.double()).result
     error = (held_x @ weights - held_y).square().mean(0)
     return (1 - error / held_y.var(0, correction=0).clamp(min=1e-12)).float()
 

@@ -12,7 +12,7 @@ from mujoco.rollout import Rollout
 from torchrl.envs import TransformedEnv
 
 import mirage_tl
-from benchmarks.measure import now, seconds, side_by_side
+from benchmarks.measure import now, side_by_side
 from mirage_tl.config import EnvConfig
 from mirage_tl.envs.physics import build_model
 from mirage_tl.evaluation.stock import make_stock_env
@@ -77,17 +77,19 @@ class Replay:
         with wp.ScopedCapture() as capture:
             for _ in range(5):
                 mjw.step(model, data)
-        wp.capture_launch(capture.graph)
-        mjw.reset_data(model, data)
         qpos, control = wp.to_torch(data.qpos), wp.to_torch(data.ctrl)
-        qpos.copy_(self.starts[:, : qpos.shape[1]])
 
-        def replay():
-            for command in self.commands:
+        def replay(commands):
+            mjw.reset_data(model, data)
+            qpos.copy_(self.starts[:, : qpos.shape[1]])
+            start = now()
+            for command in commands:
                 control.copy_(command)
                 wp.capture_launch(capture.graph)
+            return now() - start
 
-        return self._rate(seconds(replay))
+        replay(self.commands[:1])  # the first launch uploads the graph
+        return self._rate(replay(self.commands))
 
 
 def stepping(device):

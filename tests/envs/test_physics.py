@@ -161,3 +161,16 @@ def test_a_thin_wall_stops_the_ant_inside_the_walls_cell():
     env.physics.qpos[0, :2], env.physics.qvel[0, 1] = torch.tensor([-4.0, 1.9]), -4.0
     nearest = min(step(env, torch.zeros(1, 8))["achieved_goal"][0, 1] for _ in range(30))
     assert 0.15 < nearest < 1.3
+
+
+@pytest.mark.parametrize("robot", ["point", "ogbench-ant"])
+def test_warp_steps_the_other_robots_as_c_mujoco_does(robot):
+    exact, warp = (make_env(num_envs=8, robot=robot, backend=b, seed=0) for b in ("mujoco", "warp"))
+    exact.reset(), warp.reset()
+    exact.physics.qvel[:, :2] = 4.0  # towards walls
+    errors = []
+    for action in torch.rand(25, 8, exact.robot.action_size) * 2 - 1:
+        warp.physics.qpos[:], warp.physics.qvel[:] = exact.physics.qpos, exact.physics.qvel
+        expected, ours = step(exact, action), step(warp, action)
+        errors.append((ours["observation"] - expected["observation"]).abs().amax(-1))
+    assert torch.cat(errors).quantile(0.95) < 1e-3
