@@ -66,9 +66,8 @@ def test_a_sweep_shares_stages_resumes_and_matches_lone_runs(
     assert main(command) == 0
     assert trained == ["explorer", "encoder", "forward", "inverse", "strides", "policy", "policy"]
     (near,) = Path("lightning_logs").glob("smoke-seed0-*")
-    for stage in (
-        [] if torch.cuda.is_available() else needed_stages(RunConfig())
-    ):  # only a CPU repeats
+    repeats = not torch.cuda.is_available()
+    for stage in needed_stages(RunConfig()) if repeats else []:
         assert Run.open(near).load(stage).fingerprint == Run.open(tiny_run).load(stage).fingerprint
     first = stored()
     assert [step for step, _ in first["far"]["seeds"]["0"]["curve"]] == [128, 256, 384, 512]

@@ -76,7 +76,7 @@ def dijkstra(edge_index: Tensor, weight: Tensor, nodes: int, goals: Tensor) -> R
 
 
 def bellman_ford(edge_index: Tensor, weight: Tensor, nodes: int, goals: Tensor) -> Routes:
-    """Relaxation in torch, for many goals at once, on any device."""
+    """Relaxation in torch, in single precision, for many goals at once, on any device."""
     search = partial(_relax, *_arrivals(edge_index, weight, nodes))
     return _by_blocks(search, weight, nodes, goals, _BLOCK // max(1, len(weight)))
 
@@ -84,30 +84,33 @@ def bellman_ford(edge_index: Tensor, weight: Tensor, nodes: int, goals: Tensor) 
 def _relax(weights: Tensor, sources: Tensor, starts: Tensor, goals: Tensor) -> Routes:
     """cost[u] ← min(cost[u], weight + cost[v]), for each edge u→v whose end has just improved.
 
-    An entry is a place in the flattened [goals, nodes] tables.
+    An entry is a place in the flattened [goals, nodes] table. It holds a cost's 32 bits above
+    those of the next edge's number, so that one minimum keeps both.
     """
-    degrees, nodes, device = starts.diff().int(), len(starts) - 1, goals.device
-    ends, shifts = starts[1:].int(), (sources - torch.repeat_interleave(degrees)).int()  # u - v
-    cost = weights.new_full((len(goals) * nodes,), torch.inf)
-    next_edge = torch.full_like(cost, -1, dtype=torch.int32)
+    nodes, device, weights = len(starts) - 1, goals.device, weights.float()
+    degrees, ends = starts.diff().int(), starts[1:].int()
+    shifts = (sources - torch.repeat_interleave(degrees)).int()  # u - v
+    table = goals.new_full((len(goals) * nodes,), -1, dtype=torch.long)
+    next_edge, cost = table.view(torch.int32)[::2], table.view(torch.float32)[1::2]
     frontier = (torch.arange(len(goals), device=device) * nodes + goals).int()
-    cost[frontier] = 0
+    cost.fill_(torch.inf)[frontier] = 0
+    won = torch.ones_like(frontier)  # an entry may be there several times, but wins only once
     while len(frontier):
         node = frontier % nodes
-        degree = _at(degrees, node)
-        owner = torch.repeat_interleave(degree)  # for each edge into the frontier, its entry there
-        edge = _at(_at(ends, node) - degree.cumsum(0, dtype=torch.int32), owner)
+        degree = _at(degrees, node) * won
+        last = degree.cumsum(0, dtype=torch.int32)
+        # For each edge into the frontier, its place there.
+        owner = torch.repeat_interleave(degree, output_size=int(last[-1]))
+        edge = _at(_at(ends, node) - last, owner)
         edge += torch.arange(len(owner), dtype=torch.int32, device=device)
         entry = _at(frontier, owner) + _at(shifts, edge)
         through = _at(_at(cost, frontier), owner) + _at(weights, edge)
+        offers = torch.stack([edge, through.view(torch.int32)], dim=1).view(torch.long).view(-1)
         # A hop changes only when its cost strictly falls, so edges of no weight form no loop.
-        better = (through < _at(cost, entry)).nonzero()[:, 0]
-        entry, edge, through = (_at(each, better) for each in (entry, edge, through))
-        index = entry.long()
-        cost.scatter_reduce_(0, index, through, "amin")
-        best = torch.where(through == _at(cost, entry), edge, -1)
-        next_edge.scatter_reduce_(0, index, best, "amax", include_self=False)
-        frontier = entry[_at(next_edge, entry) == edge]  # each once, with no sorting
+        better = (through < _at(cost, entry)).nonzero().view(-1)
+        frontier, offers = _at(entry, better), _at(offers, better)
+        table.scatter_reduce_(0, frontier.long(), offers, "amin")
+        won = _at(table, frontier) == offers
     next_hop = F.pad(sources - shifts, (0, 1), value=-1)[next_edge]
     return cost.view(-1, nodes), next_hop.view(-1, nodes)
 

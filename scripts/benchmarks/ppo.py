@@ -14,7 +14,7 @@ from mirage_tl.evaluation.stock import make_stock_env
 from mirage_tl.models.ppo import PPO
 from mirage_tl.presets import load_config
 
-ROLLOUTS = {"cpu": 4, "cuda": 12}
+ROLLOUTS = {"cpu": 4, "cuda": 6}
 EXACT_SHARES = {"exact": 1.0, "euler": 0.0}
 
 
@@ -65,7 +65,7 @@ def training(device):
     config = load_config("umaze" if device == "cpu" else "gpu").policy
     if device == "cuda":
         for name in EXACT_SHARES:
-            bare = Replay(config.num_envs, 40, device, name).in_warp
+            bare = Replay(config.num_envs, 32, device, name).in_warp
             contenders = {"bare simulator": bare, "PPO": partial(ours, config, name, device)}
             yield name, side_by_side(contenders, rounds=1)
         return

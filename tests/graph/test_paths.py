@@ -27,7 +27,7 @@ def test_costs_and_hops_agree_with_dijkstra(search, device, nodes, density, ties
     cost, next_hop = (each.cpu().numpy() for each in search(*tensors, nodes))
 
     expected = dijkstra(csgraph_from_dense(weights, null_value=np.inf))
-    np.testing.assert_allclose(cost.T, expected)
+    np.testing.assert_allclose(cost.T, expected, rtol=1e-6)
     for goal, start in np.ndindex(shape):
         node, walked = start, 0
         for _ in range(nodes):
