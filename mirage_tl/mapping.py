@@ -32,10 +32,10 @@ def imagined_graph(run: Run, device: torch.device) -> Data:
     graph = graph_from_tensors(run.load("graph").tensors).to(device)
     graph = cut(graph, config.imagination.cut_into)
     unchecked = config.uses("inverse") and not config.builds_bridges
-    forward = ForwardModel.from_run(run).to(device) if config.uses("forward") else None
+    baseline = config.builds_bridges and config.bridging.method != "checked"
+    rolled_out = config.uses("forward") and not baseline  # a baseline's edges are all its own
+    forward = ForwardModel.from_run(run).to(device) if rolled_out else None
     inverse = InverseModel.from_run(run).to(device) if unchecked else None
-    if config.builds_bridges and config.bridging.method != "checked":
-        forward = None  # a baseline's edges are all its own
     graph = imagine_edges(graph, forward, inverse, config.imagination, config.graph)
     if config.builds_bridges:
         bridge = bridger(run, device)

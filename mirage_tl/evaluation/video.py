@@ -28,7 +28,7 @@ def film(agent: Agent, path: Path, seed: int) -> None:
     if path.suffix not in (".gif", ".mp4"):
         raise InputError(f"--video must name a .gif or an .mp4 file, not {path}")
     if path.suffix == ".mp4" and find_spec("imageio_ffmpeg") is None:
-        raise InputError("an .mp4 needs ffmpeg: pip install 'mirage-tl[video]', or name a .gif")
+        raise InputError("an .mp4 needs ffmpeg: pip install imageio-ffmpeg, or name a .gif")
     if config.maze is None:
         raise InputError("--video draws our own mazes, and this agent's environment is Gymnasium's")
     path.parent.mkdir(parents=True, exist_ok=True)
