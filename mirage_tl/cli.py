@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import signal
 import sys
 import warnings
 from itertools import takewhile
@@ -40,7 +41,11 @@ def main(argv: list[str] | None = None) -> int:
         print(f"mirage-tl: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning turns it into status 1
+            return 128 + signal.SIGINT
+        raise
     return 0
 
 
@@ -309,9 +314,14 @@ def _evaluate(options: argparse.Namespace) -> None:
 def _lightning(argv: list[str] | None) -> None:
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # about Lightning's calls
     _quieten_lightning()
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
+
     from mirage_tl.lightning_cli import StageCLI
 
-    StageCLI(argv)
+    try:
+        StageCLI(argv)
+    except SIGTERMException:  # its own status is that of success
+        raise SystemExit(128 + signal.SIGTERM) from None
 
 
 _TAKE_SETTINGS = {"run": _run, "collect": _collect, "graph": _graph, "sweep": _sweep}

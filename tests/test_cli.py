@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import mirage_tl
 from mirage_tl import training
 from mirage_tl.cli import main
 from mirage_tl.config import RunConfig
-from mirage_tl.models.ppo import PPO
+from mirage_tl.models.ppo import PPO, Explorer
 from mirage_tl.runs import Run, needed_stages
 
 STAGES = needed_stages(RunConfig())
@@ -99,6 +100,20 @@ def test_an_interrupted_stage_goes_on_from_its_checkpoint(tiny_command, monkeypa
     assert seen == [(done, 256 + 128 * done) for done in (0, 1, 2, 2, 3)]
     assert contents("run")[Path("run/encoder.pt")] == encoder
     assert Run.open("run").load("policy").env_steps == 512
+
+
+@pytest.mark.parametrize("command", ["run", "fit"])
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_in_training_gives_the_shells_status(kind, command, tiny_command, monkeypatch):
+    monkeypatch.setattr(Explorer, "training_step", lambda *_: signal.raise_signal(kind))
+    fit = lightning("fit", "explorer", "smoke", "--model.config.num_envs=128")
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(SystemExit) as stop:
+            sys.exit(main(tiny_command if command == "run" else fit))
+    finally:
+        signal.signal(signal.SIGINT, usual)  # Lightning leaves it ignored
+    assert stop.value.code == 128 + kind
 
 
 def test_other_files_are_never_overwritten(run_copy, tiny_command, capsys):
