@@ -39,7 +39,7 @@ def test_a_model_that_does_not_fit_is_named(old, new, message):
         mirage_tl.make_env(robot={"mjcf": "bad.xml"})
 
 
-def test_a_gymnasium_goal_environment_goes_through_every_stage(tiny_command):
+def test_a_gymnasium_goal_environment_goes_through_every_stage(tiny_command, capsys):
     robot = f"env.robot={{gymnasium: '{POINT_MAZE}', cell_size: 1}}"
     small = [
         "explorer.rollout_steps=8",
@@ -48,7 +48,11 @@ def test_a_gymnasium_goal_environment_goes_through_every_stage(tiny_command):
         "explorer.steps=64",
     ]
     assert main([*tiny_command, robot, *small, "collect.num_envs=8", "--out", "run"]) == 0
-    assert json.loads(Path("run/metrics.json").read_text())["episodes"] == 4
+    capsys.readouterr()
+    assert main(["eval", "run", "--backend", "gymnasium", "--episodes", "4", "--json"]) == 0
+    scored = json.loads(capsys.readouterr().out)
+    assert scored["episodes"] == 4
+    assert scored.items() <= json.loads(Path("run/metrics.json").read_text()).items()
     env = gymnasium.make(POINT_MAZE)
     assert env.action_space.contains(mirage_tl.load("run").act(env.reset(seed=0)[0]))
 

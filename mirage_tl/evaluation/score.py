@@ -19,7 +19,9 @@ def evaluate(
 ) -> TensorDict:
     """Plays episodes on a back end of ours, or in the stock environment for `gymnasium`."""
     if backend == "gymnasium":
-        return play_stock(agent, episodes, seed, progress)
+        if not agent.run.config.env.gymnasium_id:
+            return play_stock(agent, episodes, seed, progress)
+        backend = None  # such a robot is always played in its own environment
     played = play(scoring_env(agent, episodes, seed, backend), agent.actor, progress)
     goals_move_on = agent.run.config.evaluation.apart is None
     return played.exclude("ended_at_goal") if goals_move_on else played

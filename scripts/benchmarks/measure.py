@@ -69,11 +69,11 @@ class _Lap(Callback):
             self.rate = (number + 1 - self.warm_up) / (now() - self.start)
 
 
-def batches_per_second(module, data, device, folder, warm_up):
+def batches_per_second(module, data, device, folder, warm_up, precision="32"):
     """Under Lightning, logging to TensorBoard as a run does, once `warm_up` batches are done."""
     lap = _Lap(warm_up)
     flags = TRAINER_DEFAULTS | {"accelerator": device, "limit_val_batches": 0}
-    flags["log_every_n_steps"] = module.log_every
+    flags |= {"log_every_n_steps": module.log_every, "precision": precision}
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False}
     Trainer(**flags, **quiet, default_root_dir=folder, callbacks=[lap]).fit(module, data)
     return lap.rate

@@ -100,15 +100,20 @@ def in_plain_loop(module, plain, run):
     return (steps - steps // 6) / (now() - start)
 
 
-def rate(module_type, plain, run, changes, device):
+def rate(module_type, run, changes, device, plain=None, precision="32"):
     config = getattr(run.config, module_type.stage).model_copy(update=changes)
     module = module_type(config, run.sizes)
     if plain:
         batches = in_plain_loop(module.to(device), plain, run)
     else:
-        data = RunData(str(run.folder))
-        batches = batches_per_second(module, data, device, run.folder, config.steps // 6)
+        data, warm_up = RunData(str(run.folder)), config.steps // 6
+        batches = batches_per_second(module, data, device, run.folder, warm_up, precision)
     return {"samples_per_second": batches * config.batch_size}
+
+
+def has_bfloat16(device):
+    """In hardware. A CPU that emulates it is 6 to 20 times slower than in float32."""
+    return device == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def training(device):
@@ -119,9 +124,9 @@ def training(device):
         for module_type, plain in (plains | {InverseModel: plain_inverse}).items():
             for size, changes in SIZES.items():
                 changes = changes | ({"steps": 120} if device == "cuda" else {})
-                contenders = {
-                    name: partial(rate, module_type, loop, run, changes, device)
-                    for name, loop in {"plain loop": plain, "Lightning": None}.items()
-                }
+                timed = partial(rate, module_type, run, changes, device)
+                contenders = {"plain loop": partial(timed, plain=plain), "Lightning": timed}
+                if has_bfloat16(device):
+                    contenders["Lightning, bf16"] = partial(timed, precision="bf16-mixed")
                 rounds = 3 if device == "cpu" else 1
                 yield f"{module_type.stage}, {size}", side_by_side(contenders, rounds)
