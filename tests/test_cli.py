@@ -66,6 +66,14 @@ def test_a_seed_fixes_the_result(tiny_run, tiny_command):
     assert not set(fingerprints("other").values()) & set(fingerprints(tiny_run).values())
 
 
+def test_mixed_precision_trains_every_stage_to_nearly_the_same_weights(tiny_run, tiny_command):
+    assert main([*tiny_command, "--trainer.precision", "bf16-mixed", "--out", "mixed"]) == 0
+    exact, mixed = (Explorer.from_run(str(run)).state_dict() for run in (tiny_run, "mixed"))
+    name = "mean.layers.0.weight"
+    assert mixed[name].dtype == torch.float32
+    assert 0 < (mixed[name] - exact[name]).norm() < 0.2 * exact[name].norm()
+
+
 def test_the_papers_variants_run_on_another_runs_data(tiny_run, tiny_command):
     variants = ["graph.latents=full", "--graph.directed", "true", "--graph.weights=unit"]
     variants += ["inverse.source=trajectories", "planner.mode=threshold", "planner.bridge=forward"]
