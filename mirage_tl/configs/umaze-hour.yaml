@@ -1,5 +1,5 @@
 # An hour of two cores. A policy that has time to get fast looks further ahead, and values goals more.
-# With the default batches, the noise of its updates would hold it back until the rate has fallen.
+# It also has a deeper network, and larger batches for less noisy updates.
 explorer: {hidden: [192, 192, 192]}
 policy:
   steps: 68000000
