@@ -66,7 +66,7 @@ def test_a_seed_fixes_the_result(tiny_run, tiny_command):
     assert not set(fingerprints("other").values()) & set(fingerprints(tiny_run).values())
 
 
-def test_mixed_precision_trains_every_stage_to_nearly_the_same_weights(tiny_run, tiny_command):
+def test_a_run_in_mixed_precision_finishes_with_nearly_the_same_explorer(tiny_run, tiny_command):
     assert main([*tiny_command, "--trainer.precision", "bf16-mixed", "--out", "mixed"]) == 0
     exact, mixed = (Explorer.from_run(str(run)).state_dict() for run in (tiny_run, "mixed"))
     name = "mean.layers.0.weight"
