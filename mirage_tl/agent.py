@@ -1,98 +1,213 @@
-"""A trained run as one object."""
+"""A planner and a policy as one object, which acts and plans on NumPy arrays."""
 
 import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from tensordict import TensorDict
 from torch import Tensor
-from torchrl.envs import Compose
+from torchrl.envs import Compose, Transform, TransformedEnv
 
+from mirage_tl.envs.base import GoalEnv
+from mirage_tl.envs.robots import Robot
 from mirage_tl.errors import InputError
-from mirage_tl.models.l3p import L3P
-from mirage_tl.models.ppo import PPO
-from mirage_tl.runs import Run
+from mirage_tl.graph.paths import shortest_paths
+from mirage_tl.models.policy import Policy
 from mirage_tl.transforms.base import Observer, Values
+
+Observation = Mapping[str, ArrayLike] | ArrayLike
+
+_ROUTE_FIELDS = ("x", "observation", "pos")
+
+
+class Route(NamedTuple):
+    """A shortest path on the graph, from the state's node to the goal's."""
+
+    nodes: np.ndarray
+    """[n] indices. With no path, it is the state's node alone."""
+    latents: np.ndarray
+    """[n, latent]"""
+    states: np.ndarray | None
+    """[n, *observation]: a state that stands for each node. Landmarks have none."""
+    positions: np.ndarray | None
+    """[n, goal], if states have a position."""
+    cost: float
+    """The sum of its edges' weights, which is infinite if there is no path."""
+    imagined: np.ndarray
+    """[n - 1]: whether each hop is an imagined edge."""
+
+
+class _Outside(GoalEnv):
+    """Stands for the caller's environment, since TorchRL's transforms read their parent's specs."""
+
+    _step = _reset = None
 
 
 class Agent:
-    """Acts in any environment that gives Gymnasium's goal dictionaries.
+    """Acts in any environment that gives what its policy was trained on.
 
-    `actor` is the deterministic policy, and `make_transforms` gives what it needs before it.
+    Attributes:
+        actor: The deterministic policy, as a `TensorDictModule`.
+        transforms: What `act` runs before the actor. Any TorchRL transform may be added.
     """
 
-    def __init__(self, run: Run, device: torch.device | str = "cpu") -> None:
-        self.run = run = run.refreshed()
-        self.device = torch.device(device)
-        learner = L3P if run.config.method == "l3p" else PPO
-        self._policy: L3P | PPO = learner.from_run(run).to(self.device)
-        self.actor = self._policy.deterministic_actor()
-        self._observers = [each for each in self.make_transforms() if isinstance(each, Observer)]
-        self._traceable = self.device.type == "cpu" and all(o.is_pure for o in self._observers)
-        self._traced: Callable[[Values], Tensor] | None = None
+    def __init__(self, policy: Policy, planner: Transform | None, robot: Robot) -> None:
+        self.policy, self.planner, self.robot = policy, planner, robot
+        self.specs, self.device, self.actor = policy.specs, policy.device, policy.actor()
+        self.transforms = self.make_transforms()
+        self._traced: tuple[list[Transform], Callable[[Values], Tensor]] | None = None
+        self._batch: tuple[int, ...] | None = None
+        self._parent: TransformedEnv | None = None
         self.reset()
 
     def make_transforms(self) -> Compose:
         """A new planner and frame, for one TorchRL environment."""
-        return self._policy.make_transforms(self.run)
+        return self.policy.all_transforms(self.planner, self.robot)
 
-    def reset(self) -> None:
-        """Forgets the plans. Call it at each new episode."""
-        self._memories: list[Values] = [{} for _ in self._observers]
-        self._batch: tuple[int, ...] = ()
+    def reset(self, mask: ArrayLike | None = None) -> None:
+        """Forgets the plans of all environments, or of those in a [batch] mask of booleans."""
+        if mask is None or self._batch is None:
+            self._before: Values = {}  # what the last call saw, and did
+            self._restarted: Tensor | None = None
+            return
+        flags = torch.as_tensor(np.asarray(mask), device=self.device)
+        if flags.dtype != torch.bool or flags.shape != self._batch:
+            raise InputError(f"mask must be booleans of the batch's shape, {self._batch}")
+        flags = flags[..., None]
+        self._restarted = flags.clone() if self._restarted is None else self._restarted | flags
 
     @torch.inference_mode()
-    def act(self, observation: Mapping[str, ArrayLike]) -> np.ndarray:
-        """The action, or a batch of them. A changed goal is noticed, and planned for."""
-        seen = self._read(observation)
-        if (batch := seen["observation"].shape[:-1]) != self._batch:
-            self.reset()
-            self._batch = batch
-        if batch or not self._traceable:
-            return self._choose(seen).numpy(force=True)
-        # For one robot, Python's share of each small operation is most of the time.
-        if self._traced is None:
-            with warnings.catch_warnings(action="ignore"):  # that shapes become constants
-                self._traced = torch.jit.trace(self._choose, (seen,), check_trace=False)
-            self.reset()
-        with torch.jit.optimized_execution(False):  # fusing would stall the next calls
-            return self._traced(seen).numpy()
+    def act(self, observation: Observation, goal: ArrayLike | None = None) -> np.ndarray:
+        """The action, or a batch of them. A changed goal is noticed, and planned for.
 
-    def _choose(self, seen: Values) -> Tensor:
+        Args:
+            observation: Gymnasium's goal dictionary, or a flat state or an image.
+            goal: For the latter: a position, or a whole state. It replaces any `desired_goal`.
+        """
+        seen, batch = self._read(observation, goal)
+        if batch != self._batch:
+            self._batch, self._parent = batch, None
+            self.reset()
+        chain = list(self.transforms.transforms)
+        is_pure = all(getattr(each, "is_pure", False) for each in chain)
+        if batch or self.device.type != "cpu" or not is_pure:
+            return self._act(seen, chain, self._advance).numpy(force=True)
+        # For one robot, Python's share of each small operation is most of the time.
+        if self._traced is None or self._traced[0] != chain:
+            with warnings.catch_warnings(action="ignore"):  # that shapes become constants
+                trace = torch.jit.trace(
+                    lambda now: self._act(now, chain), (seen,), check_trace=False
+                )
+            self._traced, self._before = (chain, trace), {}
+        with torch.jit.optimized_execution(False):  # fusing would stall the next calls
+            return self._traced[1](seen).numpy()
+
+    @torch.inference_mode()
+    def plan(self, observation: Observation, goal: ArrayLike | None = None) -> Route | list[Route]:
+        """The route for the arguments of `act`, or a list of them for a batch."""
+        if self.planner is None:
+            raise InputError("this agent has no planner")
+        seen, batch = self._read(observation, goal)
+        graph, ends = (
+            self.planner.graph.clone().cpu(),
+            self.planner.end_nodes(seen).view(-1, 2).cpu(),
+        )
+        targets, rows = ends[:, 1].unique(return_inverse=True)
+        costs, hops = shortest_paths(graph.edge_index, graph.edge_weight, graph.num_nodes, targets)
+        imagined = set(map(tuple, graph.edge_index.T[graph.imagined].tolist()))
+        routes = []
+        for start, row in zip(ends[:, 0].tolist(), rows.tolist(), strict=True):
+            nodes = [start]
+            while (onward := int(hops[row, nodes[-1]])) != nodes[-1]:
+                nodes.append(onward)
+            values: Any = [graph[k][nodes].numpy() if k in graph else None for k in _ROUTE_FIELDS]
+            flags = np.array([hop in imagined for hop in pairwise(nodes)], dtype=bool)
+            routes.append(Route._make([np.array(nodes), *values, float(costs[row, start]), flags]))
+        return routes if batch else routes[0]
+
+    def _act(self, seen: Values, chain: list[Transform], advance: Any = Observer.forward) -> Tensor:
         """The transforms and the actor on a plain dictionary, which is quicker than TorchRL's."""
-        for number, observer in enumerate(self._observers):
-            self._memories[number] = observer.observe(seen, self._memories[number])
-            seen = seen | self._memories[number]
-        action = self.actor.module(*(seen[key] for key in self.actor.in_keys)).clamp(-1, 1)
-        for observer in reversed(self._observers):
-            action = observer.command(action, seen)
-        return action
+        seen = dict(seen)
+        for transform in chain:
+            seen = advance(transform, seen)
+        action = self.actor.module(*(seen[key] for key in self.actor.in_keys))
+        self._before, self._restarted = seen | {"action": action}, None
+        for transform in reversed(chain):
+            if isinstance(transform, Observer):
+                action = transform.command(action, seen)
+            else:
+                action = transform.inv(TensorDict(seen | {"action": action}, self._batch))["action"]
+        return action.clamp(-1, 1)
+
+    def _advance(self, transform: Transform, seen: Any) -> Any:
+        """As an environment would: a step for all, and then a reset for those that restarted."""
+        before, request, mask = self._before, {}, self._restarted
+        if not isinstance(transform, Observer):
+            self._give_parent()
+            flags = torch.zeros(*self._batch or (), 1, dtype=torch.bool, device=self.device)
+            outcome = dict.fromkeys(("done", "terminated", "truncated"), flags) | {
+                "reward": flags.float()
+            }
+            seen, before, request = (
+                TensorDict(v, self._batch) for v in (outcome | seen, before, {})
+            )
+        if not self._before:
+            return dict(transform._reset(request, seen))
+        stepped = dict(transform._step(before, seen.copy()))
+        if mask is None or not mask.any():
+            return stepped
+        request.update({**stepped, "_reset": mask})
+        fresh = transform._reset(request, seen)
+        rows = mask[..., 0]
+        return stepped | {
+            key: torch.where(
+                rows.view(*rows.shape, *[1] * (new.ndim - rows.ndim)), new, stepped[key]
+            )
+            for key, new in fresh.items()
+            if key in stepped
+        }
+
+    def _give_parent(self) -> None:
+        if self._parent is None:
+            self.transforms.reset_parent()
+            outside = _Outside(self.specs, self._batch or (), self.device)
+            self._parent = TransformedEnv(outside, self.transforms)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_traced": None}  # a trace cannot be pickled
 
-    def _read(self, observation: Mapping[str, ArrayLike]) -> Values:
-        robot = self.run.robot
-        widths = {
-            "observation": robot.stock_observation_sizes,
-            "achieved_goal": (robot.goal_size,),
-            "desired_goal": (robot.goal_size,),
-        }
-        if not isinstance(observation, Mapping) or not all(key in observation for key in widths):
-            raise InputError(f"act takes a dictionary with the keys {', '.join(widths)}")
-        arrays = {key: np.array(observation[key], dtype=np.float32) for key in widths}
-        batch = arrays["observation"].shape[:-1]
+    def _read(self, observation: Any, goal: Any) -> tuple[Values, tuple[int, ...]]:
+        """The environment's keys as tensors, and the shape of their batch."""
+        specs, robot = self.specs, self.robot
+        shapes = {"observation": [specs.observation], "desired_goal": [specs.goal]}
+        if specs.has_position:
+            shapes["achieved_goal"] = [specs.goal]
+        if robot.contact_size:
+            shapes["observation"].append((robot.observation_size + robot.contact_size,))
+        if goal is not None:
+            observation = self._with_goal(observation, np.asarray(goal))
+        if not isinstance(observation, Mapping) or not all(key in observation for key in shapes):
+            raise InputError(
+                "act takes an observation and a goal, or a dictionary with the keys "
+                + ", ".join(shapes)
+            )
+        arrays = {key: np.asarray(observation[key]) for key in shapes}
+        batch = arrays["observation"].shape[: -len(specs.observation)]
         for key, array in arrays.items():
-            if array.shape not in (shapes := [(*batch, width) for width in widths[key]]):
-                expected = " or ".join(map(str, shapes))
+            if array.shape not in (allowed := [(*batch, *shape) for shape in shapes[key]]):
+                expected = " or ".join(map(str, allowed))
                 raise InputError(f"{key} has the shape {array.shape}, not {expected}")
+            is_image = specs.dtype == "uint8" and (key == "observation" or not specs.has_position)
+            if is_image and array.dtype != np.uint8:
+                raise InputError(f"{key} is {array.dtype}, but this agent takes uint8 images")
+            arrays[key] = array = np.array(array, dtype=np.uint8 if is_image else np.float32)
             if not np.isfinite(array).all():
                 raise InputError(f"{key} holds NaN or infinity")
-        size = robot.observation_size
-        whole = arrays["observation"]
+        size, whole = robot.observation_size, arrays["observation"]
         arrays["observation"], forces = whole[..., :size], whole[..., size:]
         if "contact_forces" in self.actor.in_keys:
             if not forces.shape[-1]:
@@ -101,9 +216,15 @@ class Agent:
                     f"{size + robot.contact_size} wide, not {size}"
                 )
             arrays["contact_forces"] = forces
-        return {key: torch.as_tensor(array, device=self.device) for key, array in arrays.items()}
+        return {k: torch.as_tensor(array, device=self.device) for k, array in arrays.items()}, batch
 
-
-def load(source: str | Path, device: torch.device | str = "cpu") -> Agent:
-    """The agent of a run folder, or the shipped agent of that name."""
-    return Agent(Run.open(source), device)
+    def _with_goal(self, observation: Any, goal: np.ndarray) -> dict[str, Any]:
+        if isinstance(observation, Mapping):
+            values = dict(observation)
+        elif self.specs.has_position:
+            values = self.robot.split_state(np.asarray(observation))
+            is_whole = goal.shape[-1:] == np.shape(observation)[-1:]
+            goal = self.robot.split_state(goal)["achieved_goal"] if is_whole else goal
+        else:
+            values = {"observation": observation}
+        return values | {"desired_goal": goal}

@@ -5,9 +5,9 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from mirage_tl import pipeline
 from mirage_tl.cli import main
-from mirage_tl.envs.maze import Maze
+from mirage_tl.maze.grid import Maze
+from mirage_tl.runs import pipeline
 
 hypothesis.settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None

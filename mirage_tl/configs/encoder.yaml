@@ -1,6 +1,4 @@
 # mirage-tl fit --config configs/encoder.yaml --data.path RUN_OR_TRAJECTORIES
 model:
   class_path: mirage_tl.models.encoder.Encoder
-  init_args:
-    config: {}  # the defaults of a run's `encoder` section
 trainer: {log_every_n_steps: 25}

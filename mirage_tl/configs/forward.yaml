@@ -1,6 +1,4 @@
 # mirage-tl fit --config configs/forward.yaml --data.path RUN
 model:
   class_path: mirage_tl.models.forward.ForwardModel
-  init_args:
-    config: {}  # the defaults of a run's `forward` section
 trainer: {log_every_n_steps: 25}

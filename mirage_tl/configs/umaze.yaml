@@ -1,3 +1,2 @@
 # MIRAGE on the U maze. This is the default recipe: `mirage-tl run umaze --print-config` lists it.
-env:
-  maze: umaze
+seed: 0

@@ -1,5 +1,6 @@
 """Any dataset as the trajectory TensorDict, with its episodes' true ends, and evened out."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,9 @@ from scipy.ndimage import median_filter
 from tensordict import TensorDict
 from torch import Tensor
 
-from mirage_tl.data.formats import Recording, locate, read_recording
+from mirage_tl.data.formats import Recording, from_arrays, locate, read_recording
 from mirage_tl.data.trajectories import STRETCH, keep_steps
 from mirage_tl.errors import InputError
-from mirage_tl.runs import Run
 
 _AROUND = 7  # steps that a step is compared with
 _TELEPORT, _FLAGGED = 5.0, 2.0  # times their median: a jump, and one that a flag vouches for
@@ -25,23 +25,15 @@ _TRAVEL = 2.5  # squares
 _NEVER_CROWDED = 5 * STRETCH  # visits: in sparse data, any stretch may be the only link
 
 
-def is_our_own(source: str | Path) -> bool:
-    path = Path(source).expanduser()
-    return path.suffix == ".pt" or (path / "config.yaml").is_file()
+def read_dataset(source: str | Path | Mapping[str, Any]) -> TensorDict:
+    """The trajectories in arrays, or in a Minari, OGBench or D4RL dataset.
 
-
-def load_dataset(source: str | Path) -> TensorDict:
-    """The trajectories of a Minari dataset (id or path), an OGBench `.npz` (name or path), a D4RL
-    `.hdf5`, a run folder or its `trajectories.pt`.
-
-    There is one row a state, with `observation`, `achieved_goal`, `episode` and, unless the data
-    has none, `action`. A teleport ends an episode, whatever the file's flags say.
+    A teleport ends an episode, whatever the flags say.
     """
-    if is_our_own(source):
-        return TensorDict(Run.open_data(source).load("trajectories").tensors).auto_batch_size_(1)
-    path = locate(source)
+    arrays = source if isinstance(source, Mapping) else None
+    path, source = (None, "the data") if isinstance(source, Mapping) else (locate(source), source)
     try:
-        recording = read_recording(path)
+        recording = read_recording(path) if path else from_arrays(arrays or {})
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     ends = torch.from_numpy(episode_ends(recording))
@@ -49,11 +41,12 @@ def load_dataset(source: str | Path) -> TensorDict:
         raise InputError(f"{source}: it has no transition, since every episode is one state long")
     rows = {
         "observation": torch.from_numpy(recording.observation).contiguous(),
-        "achieved_goal": torch.from_numpy(recording.position).contiguous(),
         "episode": ends.cumsum(0) - ends.long(),
     }
+    if recording.position is not None:
+        rows["achieved_goal"] = torch.from_numpy(recording.position).contiguous()
     if recording.action is not None:
-        rows["action"] = torch.from_numpy(recording.action).masked_fill_(ends[:, None], 0)
+        rows["action"] = torch.from_numpy(recording.action).masked_fill(ends[:, None], 0)
     return TensorDict(rows, [len(ends)])
 
 
@@ -62,6 +55,8 @@ def episode_ends(recording: Recording) -> np.ndarray:
 
     D4RL also flags a success or a new goal in mid-stride, so its flags count only at a jump.
     """
+    if recording.position is None:
+        return np.append(recording.ends[:-1], True)
     step = np.linalg.norm(np.diff(recording.position, axis=0), axis=-1)
     if not len(step):
         return np.ones(1, dtype=bool)
@@ -115,16 +110,20 @@ def evened(trajectories: TensorDict, cell_size: float) -> TensorDict:
 
 
 def summarise_dataset(trajectories: TensorDict) -> dict[str, Any]:
-    position, lengths = trajectories["achieved_goal"], trajectories["episode"].bincount() - 1
-    side = guess_cell_size(trajectories) / _SQUARES or 1.0
-    counts = visits(position, side)[1].sort(descending=True).values
-    return {
+    lengths, shape = trajectories["episode"].bincount() - 1, trajectories["observation"].shape[1:]
+    summary = {
         "episodes": len(lengths),
         "transitions": int(lengths.sum()),
         "episode_steps": {"shortest": int(lengths.min()), "longest": int(lengths.max())},
-        "observation_size": trajectories["observation"].shape[1],
-        "goal_size": position.shape[1],
+        "observation_size": shape[0] if len(shape) == 1 else list(shape),
         "action_size": trajectories["action"].shape[1] if "action" in trajectories else None,
+    }
+    if (position := trajectories.get("achieved_goal", None)) is None:
+        return summary
+    side = guess_cell_size(trajectories) / _SQUARES or 1.0
+    counts = visits(position, side)[1].sort(descending=True).values
+    return summary | {
+        "goal_size": position.shape[1],
         "coverage": {
             "low": [round(value, 2) for value in position.amin(0).tolist()],
             "high": [round(value, 2) for value in position.amax(0).tolist()],

@@ -10,14 +10,14 @@ from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 from tensordict import TensorDict
 
+from mirage_tl.data.trajectories import STATE
 from mirage_tl.envs.robots import Robot
-
-_STATE = ("observation", "achieved_goal")
 
 
 def write_minari(trajectories: TensorDict, robot: Robot, folder: Path, dataset_id: str) -> None:
     """The folder gets its `data` only once that is whole. Exploring has no goals and no rewards."""
-    spaces = [(key, Box(-np.inf, np.inf, trajectories[key].shape[1:])) for key in _STATE]
+    states = trajectories.select(*STATE, strict=False)
+    spaces = [(key, Box(-np.inf, np.inf, rows.shape[1:])) for key, rows in states.items()]
     episodes = trajectories.split(trajectories["episode"].bincount().tolist())
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder, prefix=".") as scratch:
@@ -33,7 +33,7 @@ def _buffer(episode: TensorDict, robot: Robot) -> EpisodeBuffer:
     last = np.arange(1, len(episode)) == len(episode) - 1
     fell = bool(robot.has_fallen(episode["observation"][-1]))
     return EpisodeBuffer(
-        observations={key: episode[key].numpy() for key in _STATE},
+        observations=episode.select(*STATE, strict=False).numpy(),
         actions=episode["action"][:-1].clamp(-1, 1).numpy(),
         rewards=[0.0] * len(last),
         terminations=(last & fell).tolist(),

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,13 +11,15 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from mirage_tl.config import MAX_STATES
 from mirage_tl.errors import InputError
+from mirage_tl.parts.values import MAX_STATES
 
 MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
 _OGBENCH_NAME = re.compile(r"(ant|point|humanoid)maze-[a-z]+-(navigate|stitch|explore)-v0")
 _OGBENCH_FOLDER = "~/.ogbench/data"
-_POINT_WIDTH = 4  # a flat observation up to this wide is a point's, which includes its position
+# Flat observations that start with x and y, by their width and that of their actions: the ants'
+# and the point masses'. For each, how many leading values the robot's own observation leaves out.
+_KNOWN_WIDTHS = {(29, 8): 2, (107, 8): 2, (4, 2): 0, (2, 2): 0}
 _LIBRARY_FAULTS = (
     OSError,
     ValueError,
@@ -33,7 +36,7 @@ class Recording:
     """One row a state. `ends` marks the last row of an episode, as far as the file says."""
 
     observation: np.ndarray
-    position: np.ndarray
+    position: np.ndarray | None
     action: np.ndarray | None
     ends: np.ndarray
     ends_are_sure: bool = True
@@ -103,7 +106,7 @@ def _read_ogbench(path: Path) -> Recording:
                 else np.lib.format.read_array_header_2_0
             )
             _check_shape("observations", header(member)[0])
-        return _from_flat(arrays, ("terminals",), ends_are_sure=True)
+        return from_arrays(arrays)
 
 
 def _read_d4rl(path: Path) -> Recording:
@@ -112,22 +115,29 @@ def _read_d4rl(path: Path) -> Recording:
     with h5py.File(path, "r") as file:
         _require(file, "observations")
         _check_shape("observations", getattr(file["observations"], "shape", ()))
-        return _from_flat(file, ("terminals", "timeouts"), ends_are_sure=False)
+        return from_arrays(file, ends_are_sure=False)
 
 
-def _from_flat(arrays: Any, flags: tuple[str, ...], ends_are_sure: bool) -> Recording:
-    states = _table("observations", arrays["observations"])
+def from_arrays(arrays: Mapping[str, Any], ends_are_sure: bool = True) -> Recording:
+    """From `observations` and any of `actions`, `positions`, `terminals` and `timeouts`."""
+    _require(arrays, "observations")
+    states = _table("observations", arrays["observations"], any_shape=True)
     action = _table("actions", arrays["actions"], len(states)) if "actions" in arrays else None
     ends = np.zeros(len(states), dtype=bool)
-    for name in filter(arrays.__contains__, flags):
+    for name in filter(arrays.__contains__, ("terminals", "timeouts")):
         ends |= _table(name, np.reshape(arrays[name], (-1, 1)), len(states))[:, 0] != 0
-    return Recording(*_split_state(states), action, ends, ends_are_sure)
+    if "positions" in arrays:
+        position = _table("positions", arrays["positions"], len(states))
+        return Recording(states, position, action, ends, ends_are_sure)
+    return Recording(*_split_state(states, action), action, ends, ends_are_sure)
 
 
-def _split_state(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if states.shape[1] < 2:
-        raise InputError("observations are 1 wide, but must start with x and y")
-    return states[:, 2 if states.shape[1] > _POINT_WIDTH else 0 :], states[:, :2]
+def _split_state(states: np.ndarray, action: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """The observation, and the position if the widths are those of a known robot."""
+    for (width, actions), skipped in _KNOWN_WIDTHS.items():
+        if states.shape[1:] == (width,) and (action is None or action.shape[1] == actions):
+            return states[:, skipped:], states[:, :2]
+    return states, None
 
 
 def _read_minari(folder: Path) -> Recording:
@@ -142,24 +152,29 @@ def _read_minari(folder: Path) -> Recording:
     except ImportError as error:  # its message says which extra reads this storage format
         raise InputError(str(error)) from None
     episodes = [_episode(each) for each in storage.get_episodes(range(metadata["total_episodes"]))]
-    observation, position, action = map(np.concatenate, zip(*episodes, strict=True))
-    ends = np.zeros(len(position), dtype=bool)
+    observation, position, action = (
+        None if parts[0] is None else np.concatenate(parts) for parts in zip(*episodes, strict=True)
+    )
+    assert observation is not None
+    ends = np.zeros(len(observation), dtype=bool)
     ends[np.cumsum([len(rows) for rows, *_ in episodes]) - 1] = True
     return Recording(observation, position, action, ends)
 
 
-def _episode(episode: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _episode(episode: dict[str, Any]) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """T actions come with T + 1 observations or, in some early datasets, with T."""
     seen, where = episode["observations"], f"episode {episode['id']}'s"
+    action, position = _table(f"{where} actions", episode["actions"]), None
     if isinstance(seen, dict):
-        _require(seen, "observation", "achieved_goal")
-        observation = _table(f"{where} observation", seen["observation"])
-        position = _table(f"{where} achieved_goal", seen["achieved_goal"], len(observation))
+        _require(seen, "observation")
+        observation = _table(f"{where} observation", seen["observation"], any_shape=True)
+        if "achieved_goal" in seen:
+            position = _table(f"{where} achieved_goal", seen["achieved_goal"], len(observation))
     else:
-        observation, position = _split_state(_table(f"{where} observations", seen))
-    action = _table(f"{where} actions", episode["actions"])
-    if (missing := len(position) - len(action)) not in (0, 1):
-        raise InputError(f"{where} {len(action)} actions come with {len(position)} observations")
+        states = _table(f"{where} observations", seen, any_shape=True)
+        observation, position = _split_state(states, action)
+    if (missing := len(observation) - len(action)) not in (0, 1):
+        raise InputError(f"{where} {len(action)} actions come with {len(observation)} observations")
     return observation, position, np.pad(action, ((0, missing), (0, 0)))
 
 
@@ -168,18 +183,21 @@ def _require(mapping: Any, *keys: str) -> None:
         raise InputError(f"it lacks {missing[0]!r}: it has {', '.join(mapping) or 'nothing'}")
 
 
-def _check_shape(name: str, shape: tuple[int, ...]) -> None:
-    if len(shape) != 2 or not all(shape):
+def _check_shape(name: str, shape: tuple[int, ...], any_shape: bool = True) -> None:
+    if len(shape) < 2 or (len(shape) > 2 and not any_shape) or not all(shape):
         raise InputError(f"{name} must be rows of numbers, not of the shape {shape}")
     if shape[0] > MAX_STATES:
         raise InputError(f"{name} have {shape[0]} rows, and the limit is {MAX_STATES}")
 
 
-def _table(name: str, values: Any, rows: int | None = None) -> np.ndarray:
-    _check_shape(name, np.shape(values))
-    table = np.asarray(values, dtype=np.float32)
+def _table(name: str, values: Any, rows: int | None = None, any_shape: bool = False) -> np.ndarray:
+    """Rows of float32, or of `any_shape`. Images stay as bytes."""
+    _check_shape(name, np.shape(values), any_shape)
+    table = np.asarray(values)
+    if table.dtype != np.uint8 or table.ndim == 2:
+        table = table.astype(np.float32, copy=False)
     if rows is not None and len(table) != rows:
         raise InputError(f"{name} have {len(table)} rows, but the observations have {rows}")
-    if not (finite := np.isfinite(table).all(axis=1)).all():
+    if not (finite := np.isfinite(table).reshape(len(table), -1).all(axis=1)).all():
         raise InputError(f"{name}: NaN or infinity in row {finite.argmin()}")
     return table

@@ -1,38 +1,63 @@
 """The trajectory TensorDict, and sampling from it within episodes.
 
-It has one row a state, in time order, under the keys `observation`, `achieved_goal`, `action` and
-`episode`. A row's action leads to the next row. An episode's last row has an action of zeros.
-A run whose encoder sees positions through a view also has each row's `view`, made on loading.
+It has one row a state, in time order, under the keys `observation`, `action`, `episode` and, if
+the data says which values are a position, `achieved_goal`. A row's action leads to the next row.
+An episode's last row has an action of zeros. If the encoder sees positions only through a view,
+each row also has its `view`.
 """
+
+from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from mirage_tl.errors import InputError
-from mirage_tl.runs import Run
 
 STATE = ("observation", "achieved_goal")
 HELD_OUT_EVERY = 20  # episodes
 STRETCH = 20  # steps that are kept, removed or judged together
 
 
-def load_trajectories(run: Run) -> TensorDict:
-    trajectories = TensorDict(run.load("trajectories").tensors).auto_batch_size_(1)
-    if view := run.view("trajectories"):
-        trajectories["view"] = view(trajectories["achieved_goal"])
-    return trajectories
+class Encodes(Protocol):
+    """What graphs and transforms need of `mirage_tl.models.encoder.BaseEncoder`."""
+
+    latent_size: int
+    in_keys: list[str]
+
+    def encode_goal(self, goal: Tensor) -> Tensor: ...
+    def encode_task(self, inputs: Mapping[str, Tensor]) -> Tensor: ...
+    def encode_rows(self, trajectories: TensorDict, as_goals: bool = False) -> Tensor: ...
 
 
-def goal_space(trajectories: TensorDict) -> Tensor:
-    """Each row's position, as the encoder sees it."""
-    return trajectories["view" if "view" in trajectories else "achieved_goal"]
+def goals_of(rows: Mapping[str, Tensor]) -> Tensor:
+    """The goal that each state achieves: its position, or else the whole observation."""
+    return rows["achieved_goal" if "achieved_goal" in rows else "observation"]
+
+
+def goals_as_seen(rows: Mapping[str, Tensor]) -> Tensor:
+    """As `goals_of`, through any view."""
+    return rows["view"] if "view" in rows else goals_of(rows)
+
+
+def states_of(rows: Mapping[str, Tensor]) -> Tensor:
+    """What an encoder takes: each observation, followed by its position if it has one."""
+    if "achieved_goal" not in rows:
+        return rows["observation"]
+    position = goals_as_seen(rows)
+    return torch.cat([rows["observation"].flatten(position.ndim - 1), position], dim=-1)
+
+
+def diverged(outcome: TensorDict) -> Tensor:
+    """[..., 1] flags of the steps whose physics failed, for an environment that may give none."""
+    return outcome.get("diverged", torch.zeros_like(outcome["done"]))
 
 
 def from_rollout(rollout: TensorDict) -> TensorDict:
-    """The trajectories in a [worlds, steps] rollout. A step that diverged is left out."""
+    """The trajectories in a [envs, steps] rollout. A step that diverged is left out."""
     after = rollout["next"]
-    kept = ~after["diverged"][..., 0]
+    kept = ~diverged(after)[..., 0]
     last = after["done"][..., 0].clone()
     last[:, -1] = True
     last[:, :-1] |= ~kept[:, 1:]

@@ -1,1 +1,1 @@
-"""Maze layouts, robots, the physics back ends and the batched environment."""
+"""Tasks, robots, the physics back ends and batched goal environments."""

@@ -1,7 +1,7 @@
-"""The interface to the simulators, the model that they share, and the back ends for CPUs."""
+"""The interface to the simulators, and the back ends for CPUs."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, Protocol
+from typing import Protocol
 
 import mujoco
 import numpy as np
@@ -9,12 +9,6 @@ import torch
 from mujoco.batch import Batch
 from torch import Tensor
 
-from mirage_tl.envs.maze import Maze
-from mirage_tl.envs.robots import Robot
-
-Integrator = Literal["exact", "euler"]
-
-_FEW_WALLS = 40
 _DIVERGENCE = [
     int(mujoco.mjtWarning.mjWARN_BADQPOS),
     int(mujoco.mjtWarning.mjWARN_BADQVEL),
@@ -38,23 +32,6 @@ class Physics(Protocol):
 
     def set_integrator(self, integrator: int) -> None:
         """Goes on from the same states with another `mujoco.mjtIntegrator`."""
-
-
-def build_model(robot: Robot, maze: Maze) -> mujoco.MjModel:
-    """The robot among the maze's walls, with the stock environment's physics."""
-    spec = robot.model()
-    for (x, y), half_sides in zip(*maze.boxes(), strict=True):
-        half_size = (*half_sides, robot.wall_height / 2)
-        body, centre = spec.worldbody, (x, y, robot.wall_height / 2)
-        # A few walls are culled fastest as a static body each, in the broad phase. Many are culled
-        # fastest as geoms of the world, in its tree of bounding boxes. The contacts are the same.
-        if maze.walls.sum() <= _FEW_WALLS:
-            body, centre = body.add_body(pos=centre), (0, 0, 0)
-        box = mujoco.mjtGeom.mjGEOM_BOX
-        body.add_geom(type=box, pos=centre, size=half_size, contype=1, conaffinity=1)
-    model = spec.compile()
-    model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ISLAND)  # one robot, one island
-    return model
 
 
 class ThreadedPhysics:

@@ -1,70 +1,84 @@
-"""Everything that is particular to a robot, in one description each."""
+"""The description of a robot. `mirage_tl.maze.robots` has the built-in ones."""
 
-import math
-from abc import ABC, abstractmethod
-from functools import cache
-from importlib.metadata import distribution
-from importlib.resources import files
-from pathlib import Path
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import mujoco
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mirage_tl.config import BodyConfig, EnvConfig
-from mirage_tl.envs.maze import CELL_SIZE
+from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError
+from mirage_tl.parts.base import Part
+from mirage_tl.parts.values import Count, Positive
+
+if TYPE_CHECKING:
+    import mujoco
+
+CELL_SIZE = 4.0  # metres, for the ants. The default lengths suit this size.
+_FAR = 3.0  # metres: all subgoals beyond this look alike
 
 
-class Robot(ABC):
-    """A body whose `qpos` starts with its position in goal space.
+def capped_distance(offset: Tensor) -> Tensor:
+    """[..., 1]: the length of [..., goal] offsets, as a policy sees it."""
+    return torch.linalg.vector_norm(offset, dim=-1, keepdim=True).clamp(max=_FAR)
 
-    An observation is `qpos` from `observed_from` on, then `qvel`.
+
+class Robot(Part):
+    """All that is particular to a body. To walk a maze, a subclass needs only `model`.
+
+    By default it sees its `qpos` after x and y, and its `qvel`. Its frame has the world's axes, it
+    has no symmetry, and it never counts as fallen.
     """
 
-    observation_size: int
-    stock_observation_sizes: tuple[int, ...]  # widths that start with the same values
-    contact_bodies = 0  # they follow the world body, and the stock observation has their forces
-    goal_size: int
-    action_size: int
-    feature_size: int  # of `to_body_frame`
-    frame_skip: int
-    goal_radius: float
-    stock_env: str | None = None  # the Gymnasium-Robotics environment with this body
-    observed_from = 2
-    scale = 1.0  # of its mazes, against the ants'
-    wall_height = 2.0
-    reset_noise = 0.0  # on `qpos`, uniform within ±this, and on `qvel`, with this deviation
-    speed_limit: float | None = None  # `qvel` is clipped to this before each action
-    step_seconds: float | None = None
-    velocity = slice(0)  # of the position, within an observation
+    frame_skip: Count = 1
+    """Steps of the physics for each action."""
+    goal_radius: Positive = 0.45
+    """In a maze, a goal is reached within this distance."""
+    cell_size: Positive = CELL_SIZE
+    """About a corridor's width: the size of a maze's cells, and the scale of default lengths."""
 
-    @property
-    def contact_size(self) -> int:
-        return 6 * self.contact_bodies
+    observed_from: ClassVar[int] = 2  # the values of `qpos` that an observation leaves out
+    contact_bodies: ClassVar[int] = 0  # those after the world body whose forces can be observed
+    reset_noise: ClassVar[float] = 0.0  # uniform on `qpos`, and Gaussian on `qvel`
+    speed_limit: ClassVar[float | None] = None  # `qvel` is clipped to this before each action
+    step_seconds: ClassVar[float | None] = None
+    velocity: ClassVar[Any] = slice(0)  # of the position, within an observation
+    reference_env: ClassVar[str | None] = None  # the Gymnasium-Robotics id with this body
 
-    @abstractmethod
-    def model(self) -> mujoco.MjSpec:
-        """The body, with a floor and no walls."""
+    def model(self) -> "mujoco.MjSpec":
+        """The body, with a floor and no walls. Its `qpos` starts with x and y."""
+        raise InputError("this robot is known from data alone: env.robot has no model to run")
 
-    @abstractmethod
+    def observe(self, qpos: Tensor, qvel: Tensor) -> Tensor:
+        """[..., observation], from [..., nq] and [..., nv] values."""
+        return torch.cat([qpos[..., self.observed_from :], qvel], dim=-1)
+
+    def split_state(self, state: Any) -> dict[str, Any]:
+        """The `observation` and `achieved_goal` in a flat [..., nq + nv] state."""
+        if type(self).model is Robot.model or type(self).observe is not Robot.observe:
+            raise InputError("this robot's position has no known columns: give the goal dictionary")
+        return {"observation": state[..., self.observed_from :], "achieved_goal": state[..., :2]}
+
     def has_fallen(self, observation: Tensor) -> Tensor:
-        """[..., 1]"""
+        """[..., 1] flags."""
+        batch = observation.shape[: -len(self.specs.observation)]
+        return observation.new_zeros(*batch, 1, dtype=torch.bool)
 
-    @abstractmethod
     def to_body_frame(
         self, observation: Tensor, offset: Tensor, symmetric: bool = True
     ) -> tuple[Tensor, Tensor]:
         """The state and the direction of a world-frame offset, as the body sees them.
 
-        Returns the features, [..., feature_size], and the index, [..., 1], of the symmetry of the
-        body that was applied to them. That is 0, the identity, unless `symmetric`.
+        Returns the [..., width] features, and the index, [..., 1], of the symmetry of the body
+        that was applied to them. That is 0, the identity, unless `symmetric`.
         """
+        features = torch.cat([observation, F.normalize(offset, dim=-1)], dim=-1)
+        return features, torch.zeros_like(offset[..., :1], dtype=torch.long)
 
-    @abstractmethod
     def from_body_frame(self, action: Tensor, symmetry: Tensor) -> Tensor:
         """The motor command for an action that was chosen from features under `symmetry`."""
+        return action
 
     def action_in_body_frame(self, command: Tensor, symmetry: Tensor) -> Tensor:
         """The inverse of `from_body_frame`, which only reorders values and changes their signs."""
@@ -72,185 +86,46 @@ class Robot(ABC):
         moved = self.from_body_frame(slots, symmetry)
         return torch.empty_like(command).scatter(-1, moved.abs().long() - 1, command * moved.sign())
 
-
-class Ant(Robot):
-    """Gymnasium's ant, as `AntMaze-v5` uses it.
-
-    An observation holds the height, the quaternion wxyz, (hip, ankle) angles for legs 1 to 4, the
-    linear velocity in the world frame, the angular velocity in the body frame and the joints'
-    velocities. The legs go anticlockwise from the front left, so a quarter turn maps the ant onto
-    itself. Features are given in whichever of those four frames has the offset most nearly ahead:
-    one gait then serves every direction.
-    """
-
-    observation_size = 27
-    stock_observation_sizes: tuple[int, ...] = (27, 105)
-    contact_bodies = 13
-    goal_size = 2
-    action_size = 8
-    feature_size = 28
-    frame_skip = 5
-    goal_radius = 0.45
-    stock_env: str | None = "AntMaze_UMaze-v5"
-    step_seconds = 0.05
-    velocity = slice(13, 15)
-
-    def model(self) -> mujoco.MjSpec:
-        return mujoco.MjSpec.from_file(str(files("gymnasium") / "envs/mujoco/assets/ant.xml"))
-
-    def has_fallen(self, observation: Tensor) -> Tensor:
-        return self._cosine_of_tilt(observation) < 0
-
-    def _cosine_of_tilt(self, observation: Tensor) -> Tensor:
-        return 1 - 2 * observation[..., 2:4].square().sum(-1, keepdim=True)
-
-    def to_body_frame(
+    def body_state(
         self, observation: Tensor, offset: Tensor, symmetric: bool = True
     ) -> tuple[Tensor, Tensor]:
-        height, quaternion, angles, linear, angular, rates = observation.split(
-            (1, 4, 8, 3, 3, 8), dim=-1
-        )
-        w, x, y, z = quaternion.split(1, dim=-1)
-        yaw = 2 * torch.atan2(z, w)  # the twist about the vertical, which favours no leg
-        bearing = torch.atan2(offset[..., 1:], offset[..., :1]) - yaw
-        turns = (bearing / (math.pi / 2)).round() if symmetric else torch.zeros_like(yaw)
-        turn = turns * (math.pi / 2)
+        """As `to_body_frame`, with the offset's length as one more feature."""
+        observation = observation[..., : self.observation_size].float()
+        features, symmetry = self.to_body_frame(observation, offset, symmetric)
+        return torch.cat([features, capped_distance(offset / self.scale)], dim=-1), symmetry
 
-        # Three planar vectors turn into the chosen frame: the world's z axis and the angular
-        # velocity from the body's frame, and the linear velocity from the world's.
-        along = torch.cat([2 * (x * z - w * y), angular[..., :1], linear[..., :1]], dim=-1)
-        across = torch.cat([2 * (y * z + w * x), angular[..., 1:2], linear[..., 1:2]], dim=-1)
-        angle = torch.cat([turn, turn, turn + yaw, bearing - turn], dim=-1)
-        cos, sin = angle.cos(), angle.sin()
-
-        symmetry = turns.long().remainder(4)
-        joint, sign, _, _ = _leg_relabelling(observation.device)
-        joint, sign = joint[symmetry[..., 0]], sign[symmetry[..., 0]]
-        features = [
-            height,
-            self._cosine_of_tilt(observation),
-            linear[..., 2:],
-            angular[..., 2:],
-            cos[..., :3] * along + sin[..., :3] * across,
-            cos[..., :3] * across - sin[..., :3] * along,
-            angles.gather(-1, joint) * sign,
-            rates.gather(-1, joint) * sign,
-            cos[..., 3:],
-            sin[..., 3:],
-        ]
-        return torch.cat(features, dim=-1), symmetry
-
-    def from_body_frame(self, action: Tensor, symmetry: Tensor) -> Tensor:
-        _, _, slot, sign = _leg_relabelling(action.device)
-        return action.gather(-1, slot[symmetry[..., 0]]) * sign[symmetry[..., 0]]
-
-
-@cache
-def _leg_relabelling(device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Per number of quarter turns, [4, 8] each: the joint and sign that fill each slot of the
-    features, then the slot and sign that drive each motor."""
-    downwards = torch.tensor([1.0, 1, 1, -1, 1, -1, 1, 1])  # ankles 2 and 3 bend the other way
-    motor_joint = torch.tensor([6, 7, 0, 1, 2, 3, 4, 5])  # the motors start at leg 4
-    shift = 2 * torch.arange(4)[:, None]
-    joint, slot = (torch.arange(8) + shift) % 8, (motor_joint - shift) % 8
-    motor_sign = downwards[motor_joint].expand(4, -1)
-    return joint.to(device), downwards[joint].to(device), slot.to(device), motor_sign.to(device)
-
-
-class OGBenchAnt(Ant):
-    """The same body with weaker motors, softer contacts and a step twice as long."""
-
-    stock_observation_sizes = (27,)
-    goal_radius = 0.5
-    stock_env = None
-    reset_noise = 0.1
-    step_seconds = 0.1
-
-    def model(self) -> mujoco.MjSpec:
-        spec = super().model()
-        spec.option.timestep = 0.02
-        for motor in spec.actuators:
-            motor.gear[0] = 30
-        for geom in (spec.default.geom, *spec.geoms):  # the walls take the default
-            geom.solimp[:3] = 0.8, 0.8, 0.01
-        return spec
-
-
-class Body(Robot):
-    """A robot of which only the sizes are known. Its frame is the world's, and it cannot fall."""
-
-    def __init__(self, config: BodyConfig) -> None:
-        self._mjcf = config.mjcf
-        self.frame_skip, self.goal_radius = config.frame_skip, config.goal_radius
-        self.scale, self.wall_height = config.cell_size / CELL_SIZE, config.cell_size / 2
-        self.observation_size, self.goal_size, self.action_size = config.sizes or self._measure()
-        self.stock_observation_sizes = (self.observation_size,)
-        self.feature_size = self.observation_size + self.goal_size
-
-    def _measure(self) -> tuple[int, int, int]:
+    @cached_property
+    def specs(self) -> Specs:
+        """Measured from the model. A stored run sets them, so that it loads without the model."""
         model = self.model().compile()
-        return model.nq - self.observed_from + model.nv, 2, model.nu
+        observation = self.observe(torch.zeros(model.nq), torch.zeros(model.nv))
+        return Specs(observation=observation.shape, goal=(2,), action=model.nu)
 
-    def model(self) -> mujoco.MjSpec:
-        if self._mjcf is None:
-            raise InputError("this robot is known from data alone: env.robot has no mjcf to run")
-        try:
-            spec = mujoco.MjSpec.from_file(str(Path(self._mjcf).expanduser()))
-            model = spec.compile()
-        except ValueError as error:
-            raise InputError(f"{self._mjcf}: {error}") from None
-        kinds, joint = model.jnt_type[:2].tolist(), mujoco.mjtJoint
-        slides = kinds == [int(joint.mjJNT_SLIDE)] * 2 and model.jnt_axis[:2, :2].trace() == 2
-        if not (slides or kinds[:1] == [int(joint.mjJNT_FREE)]):
-            raise InputError(
-                f"{self._mjcf}: the first joint must be free, or the first two slide along x and y"
-            )
-        if slides and model.body_pos[model.jnt_bodyid[0], :2].any():
-            raise InputError(f"{self._mjcf}: the sliding body's pos must have x = y = 0")
-        if not model.nu or (model.actuator_ctrlrange != (-1, 1)).any():
-            raise InputError(f'{self._mjcf}: it needs actuators, each with ctrlrange="-1 1"')
-        return spec
+    @property
+    def observation_size(self) -> int:
+        return self.specs.observation[-1]
 
-    def has_fallen(self, observation: Tensor) -> Tensor:
-        return torch.zeros_like(observation[..., :1], dtype=torch.bool)
+    @property
+    def goal_size(self) -> int:
+        return self.specs.goal[-1]
 
-    def to_body_frame(
-        self, observation: Tensor, offset: Tensor, symmetric: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        features = torch.cat([observation, F.normalize(offset, dim=-1)], dim=-1)
-        return features, torch.zeros_like(offset[..., :1], dtype=torch.long)
+    @property
+    def action_size(self) -> int:
+        return self.specs.action
 
-    def from_body_frame(self, action: Tensor, symmetry: Tensor) -> Tensor:
-        return action
+    @property
+    def contact_size(self) -> int:
+        return 6 * self.contact_bodies
 
+    @property
+    def body_state_size(self) -> int:
+        observation, offset = torch.ones(self.observation_size), torch.ones(self.goal_size)
+        return len(self.body_state(observation, offset)[0])
 
-class Point(Body):
-    """The ball of Gymnasium-Robotics' `PointMaze`. An observation is its position and velocity."""
+    @property
+    def scale(self) -> float:
+        return self.cell_size / CELL_SIZE
 
-    stock_env = "PointMaze_UMaze-v3"
-    observed_from = 0
-    speed_limit = 5.0
-    step_seconds = 0.01
-    velocity = slice(2, 4)
-
-    def __init__(self) -> None:
-        super().__init__(BodyConfig(sizes=(4, 2, 2), cell_size=1.0))
-        self.wall_height, self.feature_size = 0.4, 4
-
-    def model(self) -> mujoco.MjSpec:
-        # Found without importing the package, which prints a notice about other environments.
-        package = distribution("gymnasium-robotics")
-        path = package.locate_file("gymnasium_robotics/envs/assets/point/point.xml")
-        return mujoco.MjSpec.from_file(str(path))
-
-    def to_body_frame(
-        self, observation: Tensor, offset: Tensor, symmetric: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        return super().to_body_frame(observation[..., self.velocity], offset)
-
-
-ROBOTS: dict[str, Robot] = {"ant": Ant(), "ogbench-ant": OGBenchAnt(), "point": Point()}
-
-
-def robot_of(env: EnvConfig) -> Robot:
-    return ROBOTS[env.robot] if isinstance(env.robot, str) else Body(env.robot)
+    @property
+    def wall_height(self) -> float:
+        return self.cell_size / 2

@@ -5,12 +5,11 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch_geometric.data import Data
 
-from mirage_tl.data.trajectories import WindowSampler, load_trajectories, split, steps_left
+from mirage_tl.data.trajectories import split, steps_left
 from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import shortest_paths
-from mirage_tl.models.encoder import Encoder
-from mirage_tl.models.forward import ForwardModel
-from mirage_tl.runs import Run
+from mirage_tl.models.encoder import BaseEncoder
+from mirage_tl.models.forward import ForwardModel, WindowData
 
 _STILL_STEPS, _STILL_METRES = 100, 1.0
 _HORIZON, _WINDOWS = 10, 512
@@ -42,13 +41,12 @@ def failures(episodes: TensorDict, graph: Data | None, scale: float) -> dict[str
 
 
 @torch.no_grad()
-def forward_errors(run: Run) -> tuple[Tensor, Tensor]:
+def forward_errors(
+    model: ForwardModel, encoder: BaseEncoder, trajectories: TensorDict
+) -> tuple[Tensor, Tensor]:
     """[steps ahead] each: the latent error on held-out data, and that of predicting no change."""
-    data = split(load_trajectories(run), validation=True)
-    horizon = min(_HORIZON, int(steps_left(data["episode"]).max()))
-    starts = WindowSampler(data["episode"], horizon).starts(_WINDOWS)
-    windows = data[starts[:, None] + torch.arange(horizon + 1)]
-    latents = Encoder.from_run(run).encode_trajectories(windows.reshape(-1), masked=False)
-    start, truth = latents.view(_WINDOWS, horizon + 1, -1).split((1, horizon), dim=1)
-    means = ForwardModel.from_run(run).unroll(start[:, 0], windows["action"][:, :-1])[0]
+    horizon = min(_HORIZON, int(steps_left(split(trajectories, validation=True)["episode"]).max()))
+    batch = WindowData(trajectories, encoder, _WINDOWS, horizon).sampler(True, model.device)()
+    start, truth = batch["latents"].split((1, horizon), dim=1)
+    means = model.unroll(start[:, 0], batch["actions"])[0]
     return (means.mean(0) - truth).norm(dim=-1).mean(0), (start - truth).norm(dim=-1).mean(0)

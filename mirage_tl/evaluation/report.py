@@ -7,17 +7,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+import yaml
 from matplotlib.figure import Figure
 from tensordict import TensorDict
+from torch import Tensor
+from torch_geometric.data import Data
 
-from mirage_tl.artifacts import write_text
-from mirage_tl.evaluation import plots
-from mirage_tl.evaluation.diagnosis import failures, forward_errors
-from mirage_tl.evaluation.tables import half_interval, learning_curve, success_interval
-from mirage_tl.presets import to_yaml
-from mirage_tl.runs import Run
-from mirage_tl.settings import flattened
+from mirage_tl.evaluation.diagnosis import failures
+from mirage_tl.evaluation.tables import Curve, half_interval, success_interval
+from mirage_tl.files import write_text
+from mirage_tl.maze import plots
+from mirage_tl.maze.grid import Maze
+from mirage_tl.parts.values import flattened
 
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8">
@@ -42,10 +43,17 @@ pre {{ overflow-x: auto }}
 
 
 class Subject(NamedTuple):
+    """All that a report shows of one run."""
+
     name: str
-    run: Run  # as its agent uses it
+    config: dict[str, Any]
     metrics: dict[str, Any]
     episodes: TensorDict
+    graph: Data | None
+    maze: Maze | None
+    scale: float
+    curve: Curve
+    forward_errors: tuple[Tensor, Tensor] | None
 
 
 def write_report(path: Path, subjects: Sequence[Subject]) -> None:
@@ -58,7 +66,7 @@ def write_report(path: Path, subjects: Sequence[Subject]) -> None:
             f"<h2>{number}. {html.escape(subject.name)}</h2>",
             f'<div class="figures">{"".join(_figures(subject))}</div>',
             "<details><summary>Every setting</summary>",
-            f"<pre>{html.escape(to_yaml(subject.run.config))}</pre></details>",
+            f"<pre>{html.escape(yaml.safe_dump(subject.config, sort_keys=False))}</pre></details>",
         ]
     title = html.escape(" and ".join(subject.name for subject in subjects))
     write_text(path, _PAGE.format(title=title, body="\n".join(parts)))
@@ -72,9 +80,9 @@ def _table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> str:
 
 
 def _scores(subjects: Sequence[Subject]) -> str:
-    header = ["run", "goals an episode", "with a goal", "ended fallen", "episodes", "steps"]
+    header = ["run", "goals an episode", "success rate", "ended fallen", "episodes", "steps"]
     rows = []
-    for number, (name, _, metrics, _) in enumerate(subjects, start=1):
+    for number, (name, _, metrics, *_) in enumerate(subjects, start=1):
         count = metrics["episodes"]
         low, high = success_interval(metrics["success"], count)
         rows.append(
@@ -91,7 +99,7 @@ def _scores(subjects: Sequence[Subject]) -> str:
 
 
 def _differences(subjects: Sequence[Subject]) -> str:
-    configs = [flattened(each.run.config.model_dump(mode="json")) for each in subjects]
+    configs = [flattened(each.config) for each in subjects]
     keys = dict.fromkeys(key for config in configs for key in config)
     rows = [[key, *(config.get(key, "") for config in configs)] for key in keys]
     rows = [row for row in rows if any(value != row[1] for value in row[2:])]
@@ -113,14 +121,10 @@ def _panel(width: float = 5.0, height: float = 4.6) -> Any:
 
 
 def _curves(subjects: Sequence[Subject]) -> Iterator[str]:
-    """The two methods log different things, so each has its own axes."""
-    quantities = {"mirage": "goals in 1000 training steps", "l3p": "success in validation"}
-    for method, quantity in quantities.items():
-        curves = {
-            number: learning_curve(each.run.folder)
-            for number, each in enumerate(subjects, start=1)
-            if each.run.config.method == method
-        }
+    """Runs that log different quantities have different axes."""
+    for quantity in dict.fromkeys(each.curve.quantity for each in subjects):
+        numbered = enumerate((each.curve for each in subjects), start=1)
+        curves = {number: curve.points for number, curve in numbered if curve.quantity == quantity}
         if any(curves.values()):
             figure, axes = _panel(9, 3.2)
             for number in filter(curves.get, curves):
@@ -131,24 +135,32 @@ def _curves(subjects: Sequence[Subject]) -> Iterator[str]:
 
 
 def _figures(subject: Subject) -> Iterator[str]:
-    run, episodes, env = subject.run, subject.episodes, subject.run.config.env
-    graph = run.graph() if run.config.has_graph else None
+    episodes, graph = subject.episodes, subject.graph
 
     def over_the_maze() -> Any:
         figure, axes = _panel()
-        plots.draw_maze(axes, env)
+        plots.draw_maze(axes, subject.maze)
         return figure, axes
 
     if graph is not None:
         figure, axes = over_the_maze()
         plots.draw_edges(figure, axes, graph, columns=2)
         yield _image(figure, "The graph, with any imagined edges.")
+    if errors := subject.forward_errors:
+        figure, axes = _panel()
+        for values, label in zip(errors, ("forward model", "predicting no change"), strict=True):
+            axes.plot(range(1, len(values) + 1), values.tolist(), ".-", label=label)
+        axes.set(xlabel="steps ahead", ylabel="distance from the true latent", ylim=0)
+        axes.legend()
+        yield _image(figure, "The world model's error on held-out data.")
+    if "positions" not in episodes:
+        return
     figure, axes = over_the_maze()
     plots.draw_plans(axes, episodes)
     yield _image(figure, "The subgoals and the route to the first goal of the first episodes.")
 
     figure, axes = over_the_maze()
-    causes = failures(episodes, graph, env.scale)
+    causes = failures(episodes, graph, subject.scale)
     plots.draw_failures(axes, episodes["positions"][:, -1], causes)
     failed = sum(int(flags.sum()) for flags in causes.values())
     yield _image(figure, f"Where and why {failed} of {len(episodes)} episodes failed.")
@@ -159,13 +171,3 @@ def _figures(subject: Subject) -> Iterator[str]:
         plots.draw_latents(axes, latent_axes, graph)
         yield _image(figure, "The nodes, coloured by position.")
         yield _image(other, "Their latents, along the first two principal components.")
-    if run.has("forward") and run.has("trajectories"):
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(run.seed_for("report"))
-            errors = forward_errors(run)
-        figure, axes = _panel()
-        for values, label in zip(errors, ("forward model", "predicting no change"), strict=True):
-            axes.plot(range(1, len(values) + 1), values.tolist(), ".-", label=label)
-        axes.set(xlabel="steps ahead", ylabel="distance from the true latent", ylim=0)
-        axes.legend()
-        yield _image(figure, "The world model's error on held-out data.")

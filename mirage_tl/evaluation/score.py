@@ -1,37 +1,68 @@
-"""The paper's score: goals an episode, with deterministic actions on the exact physics."""
+"""The score: goals an episode, with deterministic actions on the exact physics."""
 
 import math
-from typing import Any
+from copy import copy
+from typing import Annotated, Any
 
+from pydantic import Field
 from tensordict import TensorDict
 from torchrl.envs import TransformedEnv
 
 from mirage_tl.agent import Agent
-from mirage_tl.config import EnvConfig
-from mirage_tl.envs.maze_env import build_env
-from mirage_tl.evaluation.episodes import play
-from mirage_tl.evaluation.stock import play_stock
-from mirage_tl.settings import validated
+from mirage_tl.data.rollouts import play
+from mirage_tl.envs.task import Task
+from mirage_tl.errors import InputError
+from mirage_tl.maze.grid import Maze
+from mirage_tl.maze.reference import play_reference
+from mirage_tl.maze.task import MazeTask
+from mirage_tl.models.policy import with_transforms
+from mirage_tl.parts.base import Part
+from mirage_tl.parts.values import Count, Fraction
+
+MAX_EPISODES = 2**14  # they are played at once, and their routes are kept
 
 
-def evaluate(
-    agent: Agent, episodes: int, seed: int, backend: str | None = None, progress: bool = False
-) -> TensorDict:
-    """Plays episodes on a back end of ours, or in the stock environment for `gymnasium`."""
-    if backend == "gymnasium":
-        if not agent.run.config.env.gymnasium_id:
-            return play_stock(agent, episodes, seed, progress)
-        backend = None  # such a robot is always played in its own environment
-    played = play(scoring_env(agent, episodes, seed, backend), agent.actor, progress)
-    goals_move_on = agent.run.config.evaluation.apart is None
-    return played.exclude("ended_at_goal") if goals_move_on else played
+class Evaluation(Part):
+    """How a run's agent is scored."""
 
+    episodes: Annotated[Count, Field(le=MAX_EPISODES)] = 256
+    """Episodes to score."""
+    apart: Fraction | None = None
+    """If set, an episode has one goal. The way to its cell is at least this share of the longest
+    between any two cells: 1 is from end to end."""
 
-def scoring_env(agent: Agent, worlds: int, seed: int, backend: str | None = None) -> TransformedEnv:
-    config = validated(EnvConfig, agent.run.config.env.model_dump() | {"backend": backend})
-    forces, apart = "contact_forces" in agent.actor.in_keys, agent.run.config.evaluation.apart
-    env = build_env(config, worlds, agent.device, seed, contact_forces=forces, apart=apart)
-    return TransformedEnv(env, agent.make_transforms())
+    def check(self, task_layout: Maze | None) -> None:
+        if self.apart and task_layout is None:
+            raise InputError("evaluation.apart above 0 needs a maze's cells")
+
+    def env(self, agent: Agent, task: Task, num_envs: int, seed: int) -> TransformedEnv:
+        """The task's environments under the agent's transforms."""
+        forces = "contact_forces" in agent.actor.in_keys
+        env = task.env(num_envs, agent.device, seed, contact_forces=forces, apart=self.apart)
+        return with_transforms(env, agent.make_transforms())
+
+    def play(
+        self,
+        agent: Agent,
+        task: Task,
+        seed: int,
+        backend: str | None = None,
+        progress: bool = False,
+    ) -> TensorDict:
+        """The episodes, as `data.rollouts.play` gives them, and whether each ended `fallen`.
+
+        In a maze, `backend` replaces the task's own. `gymnasium` is the reference environment.
+        """
+        if isinstance(task, MazeTask):
+            if backend == "gymnasium":
+                return play_reference(agent, task, self.episodes, seed, self.apart, progress)
+            task = copy(task)
+            task.backend = backend  # type: ignore[assignment]
+        env = self.env(agent, task, self.episodes, seed)
+        played = play(env, agent.actor, task.episode_steps, progress)
+        played["fallen"] = agent.robot.has_fallen(played["observation"])[:, 0]
+        goals_move_on = self.apart is None and isinstance(task, MazeTask)
+        return played.exclude("ended_at_goal") if goals_move_on else played
 
 
 def summarise(episodes: TensorDict) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
@@ -12,33 +12,37 @@ from matplotlib.figure import Figure
 from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mirage_tl.artifacts import replacing, write_text
-from mirage_tl.settings import Section
+from mirage_tl.files import replacing, write_text
+from mirage_tl.parts.values import Record
 
 Kind = Literal["goals", "graph", "success"]
 
 _CURVE_POINTS = 20
+_CURVES = {
+    "goals in 1000 training steps": ("train/env_steps", "goals_per_1000_steps"),
+    "success in validation": ("val/env_steps", "val/success"),
+}
 _GRAPH_SCORES = ("precision", "strict_precision", "recall", "connected")
 _INTERVAL = (
     "Goals an episode, with a 95% Student interval over the seeds, or over the episodes where"
 )
 
 
-class Outcome(Section):
+class Outcome(Record):
     metrics: dict[str, Any]
     curve: list[tuple[int, float]]
     """The policy's environment steps, and its goals in 1000 of them while it trained. For L3P's
     own actor, its steps and its success in validation."""
 
 
-class Row(Section):
+class Row(Record):
     config: str
-    """A hash of the settings, the seed apart."""
+    """The run's key, with its seed taken as 0."""
     published: float | None
     seeds: dict[int, Outcome]
 
 
-class Results(Section):
+class Results(Record):
     title: str
     rows: dict[str, Row]
 
@@ -49,20 +53,25 @@ class Results(Section):
         return curve.sub(lambda found: "".join(found[0].split()), text) + "\n"
 
 
-def learning_curve(folder: Path) -> list[tuple[int, float]]:
-    """From a run's logs, averaged over equal stretches. After a resume the later values count."""
-    logs, tags = folder / "logs" / "policy", ("train/env_steps", "goals_per_1000_steps")
-    if not (folder / "policy.pt").is_file():
-        logs, tags = folder / "logs" / "l3p", ("val/env_steps", "val/success")
-    if not logs.is_dir():
-        return []
-    events = EventAccumulator(str(logs), {"scalars": 0}).Reload()
-    if not set(tags) <= set(events.Tags()["scalars"]):
-        return []
+class Curve(NamedTuple):
+    """A quantity against environment steps."""
+
+    quantity: str
+    points: list[tuple[int, float]]
+
+
+def learning_curve(logs: Path) -> Curve:
+    """From an actor's logs, averaged over equal stretches. After a resume, later values count."""
+    events = EventAccumulator(str(logs), {"scalars": 0})
+    logged = set(events.Reload().Tags()["scalars"]) if logs.is_dir() else set()
+    found = [(quantity, tags) for quantity, tags in _CURVES.items() if set(tags) <= logged]
+    if not found:
+        return Curve("", [])
+    quantity, tags = found[0]
     steps, goals = ([event.value for event in events.Scalars(tag)] for tag in tags)
     points = np.array(sorted(dict(zip(steps, goals, strict=True)).items()))
     means = (part.mean(0) for part in np.array_split(points, min(_CURVE_POINTS, len(points))))
-    return [(round(step), round(float(value), 3)) for step, value in means]
+    return Curve(quantity, [(round(step), round(float(value), 3)) for step, value in means])
 
 
 def interval(row: Row) -> tuple[float, float]:
@@ -102,7 +111,7 @@ def write_tables(results: Results, path: Path, kind: Kind = "goals") -> None:
         notes = ["Shares of episodes, for each seed.", "", f"![Success]({quote(picture.name)})"]
     else:
         published = any(row.published is not None for row in results.rows.values())
-        header += ["with a goal", "ended fallen", "steps"] + ["the paper's goals"] * published
+        header += ["success rate", "ended fallen", "steps"] + ["the paper's goals"] * published
         rows = [_cells(label, row)[: len(header)] for label, row in results.rows.items()]
         notes = [
             _INTERVAL,

@@ -1,19 +1,19 @@
 """A film of one episode. Nothing else in the package needs OpenGL."""
 
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
 import imageio.v3 as iio
 import mujoco
 import numpy as np
-import torch
+from torchrl.envs import TransformedEnv
 
 from mirage_tl.agent import Agent
-from mirage_tl.artifacts import replacing
-from mirage_tl.data.rollouts import take, transitions
-from mirage_tl.envs.physics import build_model
+from mirage_tl.data.rollouts import transitions
 from mirage_tl.errors import InputError, MirageError
-from mirage_tl.evaluation.score import scoring_env
+from mirage_tl.files import replacing
+from mirage_tl.maze.env import MazeEnv, build_model
 
 _SIDE = 480  # pixels
 _FRAME_SECONDS = 0.1  # of the simulation, and the film runs at twice its speed
@@ -22,17 +22,17 @@ _FLOOR, _WALLS = (0.1, 0.13, 0.17, 1.0), (0.35, 0.37, 0.4, 1.0)
 _MARKS = {"desired_goal": (1.0, (0.9, 0.1, 0.1, 0.8)), "subgoal": (0.5, (0.0, 0.8, 0.1, 1.0))}
 
 
-def film(agent: Agent, path: Path, seed: int) -> None:
+def film(agent: Agent, env: TransformedEnv, path: Path) -> None:
     """From above: the robot, its goal in red and its subgoal in green."""
-    config, robot = agent.run.config.env, agent.run.robot
     if path.suffix not in (".gif", ".mp4"):
         raise InputError(f"--video must name a .gif or an .mp4 file, not {path}")
     if path.suffix == ".mp4" and find_spec("imageio_ffmpeg") is None:
         raise InputError("an .mp4 needs ffmpeg: pip install imageio-ffmpeg, or name a .gif")
-    if config.maze is None:
-        raise InputError("--video draws our own mazes, and this agent's environment is Gymnasium's")
+    if not isinstance(base := env.base_env, MazeEnv):
+        raise InputError("--video draws our own mazes, and this agent's environment is another")
     path.parent.mkdir(parents=True, exist_ok=True)
-    model = build_model(robot, config.layout)
+    robot, maze = base.robot, base.maze
+    model = build_model(robot, maze)
     model.vis.global_.offwidth = model.vis.global_.offheight = _SIDE
     scenery = model.body_weldid[model.geom_bodyid] == 0
     floor = model.geom_type[scenery] == int(mujoco.mjtGeom.mjGEOM_PLANE)
@@ -45,17 +45,15 @@ def film(agent: Agent, path: Path, seed: int) -> None:
             f"OpenGL did not start ({error}): install EGL, such as Debian's libegl1"
         ) from None
 
-    stream = transitions(scoring_env(agent, 1, seed), agent.actor)
-    steps = take(stream, config.episode_steps, ["observation", "achieved_goal", *_MARKS])[0].cpu()
+    steps = islice(transitions(env, agent.actor), base.episode_steps - 1)  # the next would reset it
     every = max(1, round(_FRAME_SECONDS / (model.opt.timestep * robot.frame_skip)))
     data, camera, frames = mujoco.MjData(model), mujoco.MjvCamera(), []
-    centres = config.layout.centres(config.layout.walls)
+    centres = maze.centres(maze.walls)
     camera.lookat[:2] = (centres.min(0) + centres.max(0)) / 2
     camera.distance, camera.azimuth, camera.elevation = 1.3 * np.ptp(centres, 0).max(), 90, -90
     with renderer:
-        for step in steps[::every].unbind(0):
-            state = torch.cat([step["achieved_goal"][: robot.observed_from], step["observation"]])
-            data.qpos[:] = state[: model.nq]
+        for step in islice(steps, 0, None, every):
+            data.qpos[:] = base.physics.qpos[0].cpu()
             mujoco.mj_forward(model, data)
             renderer.update_scene(data, camera)
             scene = renderer.scene
@@ -66,7 +64,7 @@ def film(agent: Agent, path: Path, seed: int) -> None:
                     scene.geoms[scene.ngeom],
                     mujoco.mjtGeom.mjGEOM_SPHERE,
                     np.full(3, share * 0.45 * robot.scale),
-                    np.append(step[key].numpy(), 0.0),
+                    np.append(step["next", key][0].cpu(), 0.0),
                     np.eye(3).ravel(),
                     np.array(colour, np.float32),
                 )

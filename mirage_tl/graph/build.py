@@ -3,147 +3,150 @@
 The graph is a torch-geometric `Data` with
 
     x            [nodes, latent]  centroids
-    state_x      [nodes, latent]  the direction of the members' mean full-state latent
-    pos          [nodes, goal]    the members' mean position
-    exposure     [nodes]          the share of the space around a node that no data reached
+    state_x      [nodes, latent]  the direction of the members' mean whole-state latent
+    observation  [nodes, ...]     that of the member nearest the centroid
+    pos          [nodes, goal]    the members' mean position, if states have one
     edge_index   [2, edges]       directed
-    edge_weight  [edges]
+    edge_weight  [edges]          the planner's routes are the shortest paths over these
     edge_count   [edges]          how often the edge was walked in this direction
     edge_action  [edges, action]  the mean action that set out along it
     imagined     [edges]
-    masked       []               whether `x` holds the latents of positions alone
+    masked       []               whether `x` holds the latents of goals, not of whole states
+    directed     []               whether an edge comes without its reverse
+    unit_weights []               whether an edge costs 1, not its length
     key          [nodes, goal]    centres in goal space, only if nodes are found there
 
-Bridging and feedback add
+Edits and execution feedback may add
 
+    exposure     [nodes]          the share of the space around a node that no data reached
+    surcharge    [nodes]          edges here cost their length times 1 + this
     bridge       [nodes]          0, or the number of the bridge that a new node belongs to
     refused      [n, 2, goal]     the ends of proposals that the forward ensemble rejected
     failed       [n, 2, goal]     the ends of imagined edges and bridges that could not be walked
     confirmed    [edges]          imagined, and then walked
-    attempts     [edges]          in practice
+    attempts     [edges]          under execution feedback
     successes    [edges]
-    prior_weight [edges]          the cost before any practice
+    prior_weight [edges]          the cost before any feedback
 """
+
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from tensordict import TensorDict
 from torch import Tensor
 from torch_geometric.data import Data
 
-from mirage_tl.config import GraphConfig
+from mirage_tl.blocks import in_blocks
+from mirage_tl.data.trajectories import Encodes, goals_as_seen, goals_of
+from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError
+from mirage_tl.graph.edits import distinct_edges, edge_weights
 from mirage_tl.graph.kmeans import cluster_means, kmeans, nearest
+from mirage_tl.graph.metric import Metric
+from mirage_tl.parts.base import Stage
+from mirage_tl.parts.values import AUTO, MAX_NODES, Auto, Count
 
-_NODE_FIELDS = ("x", "state_x", "pos", "exposure", "key", "bridge")
-_EDGE_FIELDS = ("edge_weight", "edge_count", "edge_action", "imagined")
-_EDGE_FIELDS_OF_FEEDBACK = ("confirmed", "attempts", "successes", "prior_weight")
-_EXPOSURE_CELLS = 3  # across the clearance
+_FEWEST_NODES, _NODES_PER_CELL, _STATES_PER_NODE = 400, 25, 8
 _EVEN_ITERATIONS = 3  # enough to settle, and too few to drift
-_CUT_ITERATIONS = 25
-_MIN_WEIGHT = 1e-3  # so that no two nodes are at no cost from each other
+_BLOCK = 2**16  # rows
 
 
-def build_graph(
-    trajectories: TensorDict, latents: Tensor, state_latents: Tensor, config: GraphConfig
-) -> Data:
-    """The graph of `latents`, one for each row of the trajectories. Empty clusters are dropped."""
-    if len(latents) < config.nodes:
-        raise InputError(f"graph.nodes ({config.nodes}) is more than the {len(latents)} states")
-    positions = trajectories["achieved_goal"]
-    points = trajectories.get("view", positions) if config.latents == "none" else latents
-    start, iterations = None, config.iterations
-    if config.even:
-        cluster = nearest(positions, kmeans(positions, config.nodes, iterations))
-        start, iterations = cluster_means(points, cluster, config.nodes)[0], _EVEN_ITERATIONS
-    centroids = kmeans(points, config.nodes, iterations, start)
-    used, node = nearest(points, centroids).unique(return_inverse=True)
-    graph = Data(
-        x=centroids[used],
-        state_x=F.normalize(cluster_means(state_latents, node, len(used))[0], dim=-1),
-        pos=cluster_means(positions, node, len(used))[0],
-        masked=torch.tensor(config.latents != "full"),
-    )
-    if config.latents == "none":
-        graph.key, graph.x = graph.x, cluster_means(latents, node, len(used))[0]
-    graph.exposure = exposure(graph.pos, positions, config.clearance)
+class GraphBuilder(Stage):
+    """Clusters the data's latents by k-means, and joins the clusters that it moves between."""
 
-    before, after = _moves(node, trajectories["episode"], config.span)
-    walked = torch.stack([node[before], node[after]])
-    _, edge, counts = distinct_edges(walked, len(used))
-    common = counts[edge] >= config.min_count
-    before, walked = before[common], walked[:, common]
-    candidates = walked if config.directed else torch.cat([walked, walked.flip(0)], dim=1)
-    graph.edge_index, edge, _ = distinct_edges(candidates, len(used))
-    graph.edge_action, graph.edge_count = cluster_means(
-        trajectories["action"][before], edge[: walked.shape[1]], graph.num_edges
-    )
-    graph.edge_weight = edge_weights(graph, graph.edge_index, config)
-    graph.imagined = torch.zeros_like(graph.edge_count, dtype=torch.bool)
-    return graph
+    nodes: Auto[Annotated[Count, Field(ge=2, le=MAX_NODES)]] = AUTO
+    """K of k-means. `auto` is 25 for each cell of area, from 400 up, if the data has 8 for each."""
+    latents: Literal["masked", "full", "none"] = "masked"
+    """Cluster the latents of positions alone, or of whole states, or plain goal space."""
+    iterations: Count = 25
+    """Iterations of k-means."""
+    even: Auto[bool] = AUTO
+    """Start from clusters of positions, so that nodes do not crowd where the robot is slow. `auto`
+    does so for data that was recorded elsewhere."""
+    span: Count = 8
+    """An edge joins nodes visited within this many steps. Above 1, routes are straighter."""
+    min_count: Count = 1
+    """An edge must be walked this often, so that one misread state makes none."""
+    directed: bool = False
+    """Keep an edge only in the direction in which it was walked."""
+    weights: Literal["distance", "unit"] = "distance"
+    """An edge costs the metric's distance between its nodes, or 1."""
 
+    def defaults(self, specs: Specs) -> dict[str, Any]:
+        nodes = min(max(_FEWEST_NODES, round(_NODES_PER_CELL * specs.cells)), MAX_NODES)
+        if specs.states:
+            nodes = max(2, min(nodes, specs.states // _STATES_PER_NODE))
+        return {"nodes": nodes, "even": specs.recorded_elsewhere and specs.has_position}
 
-def cut(graph: Data, parts: int) -> Data:
-    """The graph without the edges between its parts, which are k-means clusters of its nodes."""
-    if parts == 1:
+    def check(self, specs: Specs, collect_states: int) -> None:
+        if self.nodes > (states := specs.states or collect_states):
+            raise InputError(f"graph.nodes ({self.nodes}) is more than the {states} states")
+
+    def build(
+        self, trajectories: TensorDict, encoder: Encodes, metric: Metric, device: Any = "cpu"
+    ) -> Data:
+        """The observed graph. Empty clusters are dropped."""
+        if len(trajectories) < self.nodes:
+            raise InputError(
+                f"graph.nodes ({self.nodes}) is more than the {len(trajectories)} states"
+            )
+        trajectories = trajectories.to(device)
+        graph, node = self._cluster(trajectories, encoder)
+
+        before, after = _moves(node, trajectories["episode"], self.span)
+        walked = torch.stack([node[before], node[after]])
+        _, edge, counts = distinct_edges(walked, graph.num_nodes)
+        common = counts[edge] >= self.min_count
+        before, walked = before[common], walked[:, common]
+        candidates = walked if self.directed else torch.cat([walked, walked.flip(0)], dim=1)
+        graph.edge_index, edge, _ = distinct_edges(candidates, graph.num_nodes)
+        graph.edge_action, graph.edge_count = cluster_means(
+            trajectories["action"][before], edge[: walked.shape[1]], graph.num_edges
+        )
+        graph.edge_weight = edge_weights(graph, graph.edge_index, metric)
+        graph.imagined = torch.zeros_like(graph.edge_count, dtype=torch.bool)
         return graph
-    part = nearest(graph.x, kmeans(graph.x, parts, _CUT_ITERATIONS))
-    source, target = part[graph.edge_index]
-    return keep_edges(graph, source == target)
+
+    def _cluster(self, trajectories: TensorDict, encoder: Encodes) -> tuple[Data, Tensor]:
+        """The nodes, and which of them each row belongs to."""
+        has_position = "achieved_goal" in trajectories
+        masked = self.latents != "full" and has_position
+        state_latents = encoder.encode_rows(trajectories)
+        latents = encoder.encode_rows(trajectories, as_goals=True) if masked else state_latents
+        points = (
+            goals_as_seen(trajectories).flatten(1).float() if self.latents == "none" else latents
+        )
+        start, iterations = None, self.iterations
+        if self.even:
+            positions = goals_of(trajectories)
+            cluster = nearest(positions, kmeans(positions, self.nodes, iterations))
+            start, iterations = cluster_means(points, cluster, self.nodes)[0], _EVEN_ITERATIONS
+        centroids = kmeans(points, self.nodes, iterations, start)
+        used, node = nearest(points, centroids).unique(return_inverse=True)
+        graph = Data(
+            x=centroids[used],
+            state_x=F.normalize(cluster_means(state_latents, node, len(used))[0], dim=-1),
+            observation=trajectories["observation"][_central_rows(points, centroids[used], node)],
+            masked=torch.tensor(masked),
+            directed=torch.tensor(self.directed),
+            unit_weights=torch.tensor(self.weights == "unit"),
+        )
+        if has_position:
+            graph.pos = cluster_means(trajectories["achieved_goal"], node, len(used))[0]
+        if self.latents == "none":
+            graph.key, graph.x = graph.x, cluster_means(latents, node, len(used))[0]
+        return graph, node
 
 
-def _edge_fields(graph: Data) -> list[str]:
-    return [name for name in (*_EDGE_FIELDS, *_EDGE_FIELDS_OF_FEEDBACK) if name in graph]
-
-
-def keep_edges(graph: Data, kept: Tensor) -> Data:
-    """`Data.edge_subgraph` tells the fields of edges by their length, which others can share."""
-    graph = graph.clone()
-    graph.edge_index = graph.edge_index[:, kept]
-    return graph.update({name: graph[name][kept] for name in _edge_fields(graph)})
-
-
-def keep_nodes(graph: Data, kept: Tensor) -> Data:
-    graph = keep_edges(graph, kept[graph.edge_index].all(0))
-    graph.edge_index = (kept.cumsum(0) - 1)[graph.edge_index]
-    return graph.update({name: graph[name][kept] for name in _NODE_FIELDS if name in graph})
-
-
-def with_nodes(graph: Data, values: dict[str, Tensor]) -> Data:
-    """A copy with more nodes. The fields that `values` lacks are zero for them."""
-    return _extended(graph, [name for name in _NODE_FIELDS if name in graph], values)
-
-
-def with_imagined(graph: Data, edges: Tensor, weight: Tensor) -> Data:
-    """A copy with more edges, which are marked as imagined."""
-    values = {"edge_weight": weight, "prior_weight": weight}
-    graph = _extended(graph, _edge_fields(graph), values | {"imagined": weight >= 0})
-    graph.edge_index = torch.cat([graph.edge_index, edges], dim=1)
-    return graph
-
-
-def _extended(graph: Data, fields: list[str], values: dict[str, Tensor]) -> Data:
-    count, graph = len(next(iter(values.values()))), graph.clone()
-    for name in fields:
-        zeros = graph[name].new_zeros(count, *graph[name].shape[1:])
-        graph[name] = torch.cat([graph[name], values.get(name, zeros)])
-    return graph
-
-
-def edge_lengths(graph: Data, edge_index: Tensor) -> Tensor:
-    return (graph.pos[edge_index[0]] - graph.pos[edge_index[1]]).norm(dim=-1)
-
-
-def bridge_numbers(graph: Data) -> Tensor:
-    """[nodes]: `bridge`, which a graph that was never bridged lacks."""
-    return graph.bridge if "bridge" in graph else graph.pos.new_zeros(len(graph.pos)).long()
-
-
-def crossings(graph: Data) -> Tensor:
-    """[edges]: a label that the edges of one bridge share, as do an edge and its reverse."""
-    bridge = bridge_numbers(graph)[graph.edge_index].amax(0)
-    pair = distinct_edges(graph.edge_index.sort(dim=0).values, graph.num_nodes)[1]
-    return torch.where(bridge > 0, -bridge, pair)
+def _central_rows(points: Tensor, centroids: Tensor, node: Tensor) -> Tensor:
+    """[nodes]: for each centroid, the row of the nearest of its own points."""
+    rows = torch.arange(len(points), device=points.device)
+    gap = in_blocks(lambda each: (points[each] - centroids[node[each]]).norm(dim=-1), rows, _BLOCK)
+    least = gap.new_zeros(len(centroids)).scatter_reduce(0, node, gap, "amin", include_self=False)
+    central = rows[gap == least[node]]
+    return rows.new_zeros(len(centroids)).scatter_reduce(0, node[central], central, "amax")
 
 
 def _moves(node: Tensor, episode: Tensor, span: int) -> tuple[Tensor, Tensor]:
@@ -158,42 +161,3 @@ def _moves(node: Tensor, episode: Tensor, span: int) -> tuple[Tensor, Tensor]:
         before.append(first[kept])
         after.append(second[kept])
     return torch.cat([leaving[:0], *before]), torch.cat([leaving[:0], *after])
-
-
-def distinct_edges(edge_index: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct edges in order, which of them each given edge is, and how often each occurs."""
-    keys = edge_index[0] * nodes + edge_index[1]
-    keys, which, counts = keys.unique(return_inverse=True, return_counts=True)
-    return torch.stack([keys // nodes, keys % nodes]), which, counts
-
-
-def edge_weights(graph: Data, edge_index: Tensor, config: GraphConfig) -> Tensor:
-    length = edge_lengths(graph, edge_index).clamp(min=_MIN_WEIGHT)
-    if config.weights == "unit":
-        return torch.ones_like(length)
-    on_bridge = bridge_numbers(graph)[edge_index].any(0)  # what exposes it is the gap, not a wall
-    return length * (1 + config.exposure_cost * graph.exposure[edge_index].mean(0) * ~on_bridge)
-
-
-def exposure(points: Tensor, visited: Tensor, radius: float) -> Tensor:
-    """For each point, the share of the grid cells within `radius` that hold no visited position.
-
-    Shortest paths cut corners, and a body is wider than its centre. Where the data never went is
-    the learner's only sign of a wall.
-    """
-    size = radius / _EXPOSURE_CELLS
-    origin = visited.amin(0) - 2 * radius
-    extent = ((visited.amax(0) + 2 * radius - origin) / size).long() + 1
-    strides = extent.cumprod(0) // extent
-
-    def cell(positions: Tensor) -> Tensor:
-        return (((positions - origin) / size).long() * strides).sum(-1)
-
-    axis = torch.arange(-_EXPOSURE_CELLS, _EXPOSURE_CELLS + 1, device=points.device)
-    offsets = torch.cartesian_prod(*[axis] * points.shape[1]).view(-1, points.shape[1])
-    disc = (offsets[offsets.square().sum(-1) <= _EXPOSURE_CELLS**2] * strides).sum(-1)
-    return 1 - torch.isin(cell(points)[:, None] + disc, cell(visited).unique()).float().mean(1)
-
-
-def graph_from_tensors(tensors: dict[str, Tensor]) -> Data:
-    return Data(**{name: tensor.clone() for name, tensor in tensors.items()})

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from mirage_tl.config import GraphConfig, ImaginationConfig
-from mirage_tl.graph.build import distinct_edges, edge_weights, with_imagined
+from mirage_tl.graph.edits import distinct_edges, with_new_edges
 from mirage_tl.graph.kmeans import nearest
+from mirage_tl.graph.metric import Metric
 from mirage_tl.graph.paths import shortest_paths
 
 _ROLLOUTS_AT_ONCE = 4096
@@ -65,36 +65,32 @@ def policy_route(
     return torch.cat([nearest(waypoints, graph.state_x), goal[:, None]], dim=1)
 
 
-def imagine_edges(
-    graph: Data,
-    forward: Forward | None,
-    inverse: Inverse | None,
-    config: ImaginationConfig,
-    costs: GraphConfig,
-) -> Data:
-    """A copy of the graph with the edges that the world models imagine."""
-    if forward and config.forward:
-        graph = with_new_edges(graph, _forward_edges(graph, forward, config), config.cost, costs)
+def with_inverse_edges(graph: Data, model: Inverse, cost: float, metric: Metric) -> Data:
+    """A copy in which the inverse model's waypoints join all parts, at `cost` times the usual."""
     # Each round gives every part a way to some part that it could not reach, so this ends.
-    while inverse and config.inverse and (gaps := _narrowest_gaps(graph)).numel():
+    while (gaps := _narrowest_gaps(graph)).numel():
         start, goal = gaps
-        route = inverse_route(graph, inverse, start, goal)
+        route = inverse_route(graph, model, start, goal)
         chains = torch.cat([start[:, None], route, goal[:, None]], dim=1)
-        graph = with_new_edges(graph, _links(chains), config.cost, costs)
+        graph = with_new_edges(graph, _links(chains), cost, metric)
     return graph
 
 
-def _forward_edges(graph: Data, model: Forward, config: ImaginationConfig) -> Tensor:
+def forward_edges(graph: Data, model: Forward, samples: int, steps: int, min_votes: int) -> Tensor:
+    """[2, n]: the moves between nodes that random actions make at least `min_votes` times.
+
+    From each node, `samples` sequences of `steps` actions are rolled through the model.
+    """
     device = graph.x.device
     generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
     links = []
     nodes = torch.arange(graph.num_nodes, device=device)
-    for start in nodes.split(max(1, _ROLLOUTS_AT_ONCE // config.samples)):
-        latents = model.imagine(graph.state_x[start], config.samples, config.steps, generator)
-        first = start.view(-1, 1, 1).expand(-1, config.samples, 1)
+    for start in nodes.split(max(1, _ROLLOUTS_AT_ONCE // samples)):
+        latents = model.imagine(graph.state_x[start], samples, steps, generator)
+        first = start.view(-1, 1, 1).expand(-1, samples, 1)
         links.append(_links(torch.cat([first, nearest(latents, graph.state_x)], dim=-1)))
     edges, _, votes = distinct_edges(torch.cat(links, dim=1), graph.num_nodes)
-    return edges[:, votes >= config.min_votes]
+    return edges[:, votes >= min_votes]
 
 
 def _narrowest_gaps(graph: Data) -> Tensor:
@@ -112,12 +108,3 @@ def _links(chains: Tensor) -> Tensor:
     """[2, n]: the moves between distinct nodes along [..., steps] chains."""
     links = torch.stack([chains[..., :-1].flatten(), chains[..., 1:].flatten()])
     return links[:, links[0] != links[1]]
-
-
-def with_new_edges(graph: Data, edges: Tensor, cost: float, costs: GraphConfig) -> Data:
-    """A copy of the graph that has these edges, imagined at `cost` times the usual weight."""
-    edges = edges if costs.directed else torch.cat([edges, edges.flip(0)], dim=1)
-    known = graph.num_edges
-    edges, which, _ = distinct_edges(torch.cat([graph.edge_index, edges], dim=1), graph.num_nodes)
-    edges = edges[:, ~torch.isin(torch.arange(edges.shape[1], device=edges.device), which[:known])]
-    return with_imagined(graph, edges, cost * edge_weights(graph, edges, costs))

@@ -120,13 +120,18 @@ def _at(values: Tensor, index: Tensor) -> Tensor:
     return values.index_select(0, index)
 
 
-def look_ahead(next_hop: Tensor, positions: Tensor, distance: float) -> Tensor:
-    """For each entry of a next-hop table, the first node that is `distance` along, or the last."""
+def look_ahead(
+    next_hop: Tensor, lengths: Callable[[Tensor, Tensor], Tensor], distance: float
+) -> Tensor:
+    """For each entry of a next-hop table, the first node that is `distance` along, or the last.
+
+    `lengths` measures from some nodes to others.
+    """
     node = torch.arange(next_hop.shape[1], device=next_hop.device).expand_as(next_hop)
-    walked = positions.new_zeros(next_hop.shape)
+    walked = torch.zeros_like(next_hop, dtype=torch.float)
     while True:
         onward = torch.where(walked < distance, next_hop.gather(1, node), node)
         if torch.equal(onward, node):
             return onward
-        walked += (positions[onward] - positions[node]).norm(dim=-1)
+        walked += lengths(node, onward)
         node = onward

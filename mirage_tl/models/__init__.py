@@ -1,1 +1,1 @@
-"""The LightningModules: the encoder, the two world models and PPO."""
+"""The LightningModules: encoders, world models and policies."""

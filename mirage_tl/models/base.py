@@ -1,76 +1,151 @@
-"""What the modules of all stages share: schedules, logging, and loading from a run."""
+"""What the modules of all stages share: being built from inputs, logging, and the rate's decay."""
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
-from lightning import LightningModule
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from mirage_tl.config import TrainingConfig
+from mirage_tl.data.modules import batches_done
+from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError, MirageError
-from mirage_tl.runs import Run
-from mirage_tl.settings import validated
-
-Sampler = Callable[[], TensorDict]
+from mirage_tl.parts.base import Stage, call, parameters
+from mirage_tl.parts.values import Count, Fraction, Positive, Widths
 
 
-class StageModule(LightningModule, ABC):
-    """A stage supplies `sampler`, which says what it learns from, and `losses`."""
+class Model(Stage, LightningModule):
+    """A stage that trains. It is an ordinary LightningModule, which `initialise` gives its sizes.
 
-    stage: ClassVar[str]  # names its artifact, and its section of a run's config
-    config_type: ClassVar[type[TrainingConfig]]
-    config: TrainingConfig
-    log_every = 25  # training batches
-    validation_batches = 8
-    validation_share = 0.25  # of a run's training, between validations
+    A subclass supplies `build`, `datamodule` and `losses`. The first two, and `prepare`, ask for
+    their inputs by name, as any stage's `build` does.
+    """
 
-    def __init__(self, config: TrainingConfig, sizes: dict[str, int]) -> None:
-        super().__init__()
-        self.config = validated(self.config_type, config)
-        self.sizes = sizes
-        # Plain values, so that checkpoints load with weights_only=True.
-        self.save_hyperparameters({"config": self.config.model_dump(), "sizes": sizes})
+    stage: ClassVar[str] = "model"  # the section of a run that `fit` takes it for
+    log_every: ClassVar[int] = 25  # a run's default, in training batches
+    validation_share: ClassVar[float] = 0.25  # of a run's training, between validations
 
-    @classmethod
-    def from_run(cls, source: "str | Run") -> Self:
-        """The trained module of a run folder or a shipped agent, frozen."""
-        run = Run.open(source)
-        artifact = run.load(cls.stage)
-        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random stream alone
-            module = cls(artifact.settings[cls.stage], run.sizes)
-            module.attach(run)
-        try:
-            module.restore(run, artifact.tensors)
-        except RuntimeError:
+    steps: Count = 1000
+    """Optimiser steps."""
+    batch_size: Count = 256
+    """Samples in each optimiser step, per device."""
+    learning_rate: Positive = 2e-3
+    """Adam's learning rate at the start."""
+    final_learning_rate_ratio: Fraction = 0.03
+    """The learning rate falls linearly to this share of its first value."""
+    hidden: Widths = (128, 128)
+    """Widths of the hidden layers."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.is_built = False
+        self.base_rates: dict[Optimizer, Callable[[], float]] = {}
+
+    def build(self, *args: Any, **kwargs: Any) -> None:
+        """Makes the networks. It runs when a stored module is loaded too."""
+
+    def prepare(self, *args: Any, **kwargs: Any) -> None:
+        """Sets what training starts from, such as the inputs' mean or another module's weights."""
+
+    def datamodule(self, *args: Any, **kwargs: Any) -> LightningDataModule:
+        """The data module that gives this module its batches, sized by its settings."""
+        raise NotImplementedError
+
+    def losses(self, batch: TensorDict) -> dict[str, Tensor]:
+        """The `loss` to minimise, and whatever else is worth logging."""
+        raise NotImplementedError
+
+    def needs(self) -> dict[str, bool]:
+        named = [parameters(each) for each in (self.build, self.prepare, self.datamodule)]
+        needs = {name: any(each.get(name) for each in named) for own in named for name in own}
+        return needs | {"specs": True}
+
+    def initialise(self, **inputs: Any) -> Self:
+        """Builds and prepares it. `specs` and `robot` follow from a `task` or `trajectories`.
+
+        If this has not been called, training calls it with the data module's attributes.
+        """
+        if task := inputs.get("task"):
+            inputs = {"specs": task.specs, "robot": task.make_robot()} | inputs
+        elif "trajectories" in inputs:
+            inputs = {"specs": Specs.of(inputs["trajectories"])} | inputs
+        if not self.is_built:
+            self.resolve(call(self.defaults, inputs)).construct(inputs)
+            call(self.prepare, inputs)
+        plain = (str, int, float, tuple, list, type(None))
+        settings = (self.arguments | self.resolved).items()
+        self.save_hyperparameters({k: v for k, v in settings if isinstance(v, plain)})
+        return self
+
+    def construct(self, inputs: Mapping[str, Any]) -> None:
+        """Calls `build`, and keeps the `specs`."""
+        if "specs" not in inputs:
             raise InputError(
-                f"{run.files[cls.stage]} does not have the sizes in the run's config.yaml"
-            ) from None
-        return module.requires_grad_(False).eval()
+                f"the {self.stage} has no sizes: call its `initialise` with its inputs"
+            )
+        self.specs: Specs = inputs["specs"]
+        call(self.build, inputs)
+        self.is_built = True
 
-    def attach(self, run: Run) -> None:
-        """Builds any parts that are shaped by the run's earlier stages."""
+    def setup(self, stage: str) -> None:
+        if not self.is_built:
+            self.initialise(**getattr(self.trainer.datamodule, "__dict__", {}))  # type: ignore[attr-defined]
 
     def artifact_tensors(self) -> dict[str, Tensor]:
+        """What a run stores of it."""
         return self.state_dict()
 
-    def restore(self, run: Run, tensors: dict[str, Tensor]) -> None:
+    def restore(self, tensors: dict[str, Tensor]) -> None:
         """Takes back what `artifact_tensors` gave."""
         self.load_state_dict(tensors)
 
-    def prepare(self, run: Run) -> None:
-        """Takes what it needs from the run before the first training step."""
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.check_finite()
+        checkpoint["specs"] = self.specs.model_dump()
 
-    @abstractmethod
-    def sampler(self, run: Run, validation: bool) -> Sampler:
-        """A function that draws a batch on the module's device."""
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not self.is_built:  # as under `load_from_checkpoint`
+            self.construct({"specs": Specs.model_validate(checkpoint["specs"])})
 
-    @abstractmethod
-    def losses(self, batch: TensorDict) -> dict[str, Tensor]:
-        """The `loss` to minimise, and whatever else is worth logging."""
+    def check_finite(self) -> None:
+        if not all(weights.isfinite().all() for weights in self.parameters()):
+            raise MirageError(
+                f"the {self.stage}'s weights are no longer finite: lower {self.stage}.learning_rate"
+            )
+
+    @property
+    def env_steps(self) -> int:
+        """The environment steps that training has taken."""
+        return 0
+
+    @property
+    def batches_done(self) -> int:
+        return batches_done(self.trainer)
+
+    @property
+    def progress(self) -> float:
+        """The share of training that is done, by whichever of the trainer's limits is nearest."""
+        trainer = self.trainer
+        by_batches = self.batches_done / (trainer.num_training_batches * (trainer.max_epochs or 1))
+        return min(1.0, max(0.0, by_batches, trainer.global_step / trainer.max_steps))
+
+    def scheduled(self, first: float, last: float) -> float:
+        """A value that moves linearly over the course of training."""
+        return first + (last - first) * self.progress
+
+    def decaying(self, optimiser: Optimizer, boost: Callable[[], float] = lambda: 1.0) -> Optimizer:
+        """Has `LinearDecay` lower this optimiser's present rate, times any `boost`."""
+        rate = optimiser.defaults["lr"]
+        self.base_rates[optimiser] = lambda: rate * boost()
+        return optimiser
+
+    def configure_optimizers(self) -> Any:
+        return self.decaying(torch.optim.Adam(trainable(self), self.learning_rate, fused=True))
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [LinearDecay()]
 
     def _logged_loss(self, batch: TensorDict, prefix: str) -> Tensor:
         losses, every = self.losses(batch), self.trainer.log_every_n_steps  # type: ignore[attr-defined]
@@ -84,53 +159,6 @@ class StageModule(LightningModule, ABC):
             )
         return losses["loss"]
 
-    @property
-    def training_batches(self) -> int:
-        return self.config.steps
-
-    @property
-    def env_steps(self) -> int:
-        """The environment steps that training has taken."""
-        return 0
-
-    @property
-    def batches_done(self) -> int:
-        """Training batches so far, those before a resume included."""
-        return self.trainer.fit_loop.epoch_loop.batch_progress.total.completed
-
-    @property
-    def learning_rates(self) -> tuple[float, ...]:
-        """Each optimiser's rate at the start."""
-        return (self.config.learning_rate,)
-
-    @property
-    def progress(self) -> float:
-        """The share of training that is done, by whichever of the trainer's limits is nearest."""
-        trainer = self.trainer
-        by_batches = self.batches_done / (trainer.num_training_batches * (trainer.max_epochs or 1))
-        return min(1.0, max(0.0, by_batches, trainer.global_step / trainer.max_steps))
-
-    def scheduled(self, first: float, last: float) -> float:
-        return first + (last - first) * self.progress
-
-    def configure_optimizers(self) -> Any:
-        return torch.optim.Adam(self.parameters(), self.config.learning_rate, fused=True)
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        # Set from the config at every step, so that a checkpoint's rate never overrides it.
-        decay = self.scheduled(1, self.config.final_learning_rate_ratio)
-        for optimiser, rate in zip(self.trainer.optimizers, self.learning_rates, strict=True):
-            optimiser.param_groups[0]["lr"] = rate * decay
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.check_finite()
-
-    def check_finite(self) -> None:
-        if not all(weights.isfinite().all() for weights in self.parameters()):
-            raise MirageError(
-                f"the {self.stage}'s weights are no longer finite: lower {self.stage}.learning_rate"
-            )
-
     def training_step(self, batch: TensorDict) -> Tensor | None:
         return self._logged_loss(batch, "train")
 
@@ -141,29 +169,19 @@ class StageModule(LightningModule, ABC):
         self._logged_loss(batch, "test")
 
 
-class OnlineModule(StageModule):
-    """Learns from rollouts of its own, one a batch. Its `steps` are the environment's."""
+class LinearDecay(Callback):
+    """Lowers the rates of a `Model`'s own optimisers. A user's, or one with a scheduler, is left.
 
-    log_every = 5
-    validation_batches = 1
+    The rate is set at every step, so that a checkpoint's never overrides a changed setting.
+    """
 
-    def __init__(self, config: TrainingConfig, sizes: dict[str, int]) -> None:
-        super().__init__(config, sizes)
-        self.automatic_optimization = False
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        decay = pl_module.scheduled(1, pl_module.final_learning_rate_ratio)
+        scheduled = [each.scheduler.optimizer for each in trainer.lr_scheduler_configs]
+        for optimiser, rate in pl_module.base_rates.items():
+            if optimiser not in scheduled:
+                optimiser.param_groups[0]["lr"] = rate() * decay
 
-    @property
-    @abstractmethod
-    def steps_per_device(self) -> int:
-        """In one rollout."""
 
-    @property
-    def rollout_size(self) -> int:
-        return self.steps_per_device * self.trainer.world_size
-
-    @property
-    def training_batches(self) -> int:
-        return math.ceil(self.config.steps / self.rollout_size)
-
-    @property
-    def env_steps(self) -> int:
-        return self.batches_done * self.rollout_size
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [each for each in module.parameters() if each.requires_grad]

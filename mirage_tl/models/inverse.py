@@ -1,20 +1,22 @@
 """The inverse world model, which predicts how to get from one latent to another (eq. 6)."""
 
 import math
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch_geometric.data import Data
 
-from mirage_tl.config import InverseConfig
-from mirage_tl.data.trajectories import HELD_OUT_EVERY, WindowSampler, load_trajectories, split
+from mirage_tl.data.modules import Sampled, Sampler
+from mirage_tl.data.trajectories import HELD_OUT_EVERY, WindowSampler, split
+from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError
-from mirage_tl.graph.build import graph_from_tensors
 from mirage_tl.graph.paths import shortest_paths
-from mirage_tl.models.base import Sampler, StageModule
-from mirage_tl.models.encoder import Encoder
+from mirage_tl.models.base import Model
 from mirage_tl.models.networks import mlp
-from mirage_tl.runs import Run
+from mirage_tl.parts.values import Count
 
 _DELTA_SCALE = 0.1  # a step on the unit sphere is small: this keeps the outputs near 1
 
@@ -25,7 +27,7 @@ def masked_mse(prediction: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     return error.square().mean(-1).sum() / mask.sum().clamp(min=1)
 
 
-class InverseModel(StageModule):
+class InverseModel(Model):
     """One trunk, with heads for the actions, latent deltas, rewards, distances and horizon.
 
     It works in the latents that the graph clusters. A batch holds routes of up to H steps, each
@@ -34,20 +36,28 @@ class InverseModel(StageModule):
     """
 
     stage = "inverse"
-    config_type = InverseConfig
-    config: InverseConfig
 
-    def __init__(self, config: InverseConfig, sizes: dict[str, int]) -> None:
-        super().__init__(config, sizes)
-        self._heads = {"actions": sizes["action"], "deltas": sizes["latent"]}
+    horizon: Count = 10
+    """The most steps that one prediction spans."""
+    source: Literal["paths", "trajectories"] = "paths"
+    """Learn from the graph's shortest paths, or from windows of the data."""
+
+    def build(self, specs: Specs, encoder_latent_size: int) -> None:
+        self._heads = {"actions": specs.action, "deltas": encoder_latent_size}
         self._heads |= {"rewards": 1, "distances": 1}
-        outputs = self.config.horizon * sum(self._heads.values()) + 1
-        self.network = mlp(2 * sizes["latent"], self.config.hidden, outputs)
+        outputs = self.horizon * sum(self._heads.values()) + 1
+        self.network = mlp(2 * encoder_latent_size, self.hidden, outputs)
+
+    def datamodule(self, graph: Data, trajectories: TensorDict, encoder: Any) -> Sampled:
+        sizes = self.batch_size, self.horizon
+        if self.source == "paths":
+            return PathData(graph, *sizes, batches=self.steps)
+        return RouteData(trajectories, encoder, bool(graph.masked), *sizes, batches=self.steps)
 
     def forward(self, start: Tensor, target: Tensor) -> dict[str, Tensor]:
         """Each head's [batch, H, width] prediction, and the `horizon`, k / H, as [batch]."""
         outputs = self.network(torch.cat([start, target], dim=-1) * math.sqrt(start.shape[-1]))
-        per_step = outputs[:, :-1].unflatten(-1, (self.config.horizon, -1))
+        per_step = outputs[:, :-1].unflatten(-1, (self.horizon, -1))
         parts = per_step.split(list(self._heads.values()), dim=-1)
         heads = dict(zip(self._heads, parts, strict=True))
         return heads | {"deltas": heads["deltas"] * _DELTA_SCALE, "horizon": outputs[:, -1]}
@@ -55,7 +65,7 @@ class InverseModel(StageModule):
     @torch.no_grad()
     def imagine(self, start: Tensor, target: Tensor) -> Tensor:
         """[batch, H, latent] waypoints. From the predicted horizon on, they are the target."""
-        prediction, horizon = self(start, target), self.config.horizon
+        prediction, horizon = self(start, target), self.horizon
         waypoints = start[:, None] + prediction["deltas"].cumsum(dim=1)  # ẑ_{t+j} = z_t + Σ Δẑ_l
         steps = (prediction["horizon"] * horizon).round().clamp(1, horizon)
         arrived = torch.arange(1, horizon + 1, device=start.device) >= steps[:, None]
@@ -64,7 +74,7 @@ class InverseModel(StageModule):
     def losses(self, batch: TensorDict) -> dict[str, Tensor]:
         latents, positions, steps = batch["latents"], batch["positions"], batch["steps"]
         prediction = self(latents[:, 0], latents[:, -1])
-        step = torch.arange(1, self.config.horizon + 1, device=steps.device)
+        step = torch.arange(1, self.horizon + 1, device=steps.device)
         on_route = step <= steps[:, None]
         arrival = (step == steps[:, None]).float()[..., None]
         distances = (positions[:, 1:] - positions[:, -1:]).norm(dim=-1, keepdim=True)
@@ -76,28 +86,32 @@ class InverseModel(StageModule):
             / _DELTA_SCALE**2,
             "rewards": masked_mse(prediction["rewards"], arrival, on_route),
             "distances": masked_mse(prediction["distances"], distances, on_route),
-            "horizon": (prediction["horizon"] - steps / self.config.horizon).square().mean(),
+            "horizon": (prediction["horizon"] - steps / self.horizon).square().mean(),
         }
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
-    def sampler(self, run: Run, validation: bool) -> Sampler:
-        from_paths = self.config.source == "paths"
-        return (self._path_sampler if from_paths else self._window_sampler)(run, validation)
 
-    def _path_sampler(self, run: Run, validation: bool) -> Sampler:
-        """The first 1 to H hops of shortest paths. One pair of nodes in twenty is held out."""
-        graph = graph_from_tensors(run.load("graph").tensors).to(self.device)
-        nodes, horizon = graph.num_nodes, self.config.horizon
+@dataclass(eq=False)
+class PathData(Sampled):
+    """The first 1 to `horizon` hops of shortest paths. One pair of nodes in twenty is held out."""
+
+    graph: Data
+    batch_size: int = 256
+    horizon: int = 10
+
+    def sampler(self, validation: bool, device: torch.device) -> Sampler:
+        graph = self.graph.clone().to(device)
+        nodes, horizon = graph.num_nodes, self.horizon
         cost, next_hop = shortest_paths(graph.edge_index, graph.edge_weight, nodes)
         pairs = (cost.isfinite() & (cost > 0)).nonzero()  # (goal, start)
         pairs = pairs[(torch.arange(len(pairs)) % HELD_OUT_EVERY == 0) == validation]
         if not len(pairs):
             raise InputError("the graph has too few paths: set inverse.source=trajectories")
-        edge = torch.zeros(nodes, nodes, dtype=torch.int32, device=self.device)
-        edge[*graph.edge_index] = torch.arange(graph.num_edges, device=self.device).int()
+        edge = torch.zeros(nodes, nodes, dtype=torch.int32, device=device)
+        edge[*graph.edge_index] = torch.arange(graph.num_edges, device=device).int()
 
         def draw() -> TensorDict:
-            goal, node = pairs[torch.randint(len(pairs), (self.config.batch_size,))].T
+            goal, node = pairs[torch.randint(len(pairs), (self.batch_size,))].T
             most = torch.randint_like(node, 1, horizon + 1)
             hops = [node]
             for hop in range(horizon):
@@ -106,7 +120,7 @@ class InverseModel(StageModule):
             edges = edge[route[:, :-1], route[:, 1:]]
             batch = {
                 "latents": graph.x[route],
-                "positions": graph.pos[route],
+                "positions": (graph.x if graph.pos is None else graph.pos)[route],
                 "actions": graph.edge_action[edges],
                 "has_action": graph.edge_count[edges] > 0,
                 "steps": (route.diff(dim=1) != 0).sum(1),
@@ -115,20 +129,30 @@ class InverseModel(StageModule):
 
         return draw
 
-    def _window_sampler(self, run: Run, validation: bool) -> Sampler:
-        data = split(load_trajectories(run), validation).to(self.device)
-        masked = bool(run.load("graph").tensors["masked"])
-        latents = Encoder.from_run(run).to(self.device).encode_trajectories(data, masked)
+
+@dataclass(eq=False)
+class RouteData(Sampled):
+    """Stretches of 1 to `horizon` steps of the data, in the latents of goals or of whole states."""
+
+    trajectories: TensorDict
+    encoder: Any
+    as_goals: bool = True
+    batch_size: int = 256
+    horizon: int = 10
+
+    def sampler(self, validation: bool, device: torch.device) -> Sampler:
+        data = split(self.trajectories, validation).to(device)
+        latents = self.encoder.to(device).encode_rows(data, self.as_goals)
         windows = WindowSampler(data["episode"], length=1)
-        step = torch.arange(self.config.horizon + 1, device=self.device)
+        step = torch.arange(self.horizon + 1, device=device)
 
         def draw() -> TensorDict:
-            starts = windows.starts(self.config.batch_size)
-            steps = windows.offsets(starts, self.config.horizon)
+            starts = windows.starts(self.batch_size)
+            steps = windows.offsets(starts, self.horizon)
             rows = starts[:, None] + step.minimum(steps[:, None])
             batch = {
                 "latents": latents[rows],
-                "positions": data["achieved_goal"][rows],
+                "positions": data.get("achieved_goal", latents)[rows],
                 "actions": data["action"][rows[:, :-1]],
                 "has_action": step[1:] <= steps[:, None],
                 "steps": steps,

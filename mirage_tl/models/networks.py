@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
-from torch import Tensor, nn
-
-from mirage_tl.ranks import summed
+from tensordict.nn import InteractionType, TensorDictModuleBase
+from torch import Tensor, distributed, nn
+from torchrl.modules import IndependentNormal, ProbabilisticActor
 
 
 class Gate(nn.Module):
@@ -35,7 +35,28 @@ def mlp(
     return nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
 
 
-class Waves(nn.Module):
+def with_head(backbone: nn.Module, shape: Sequence[int], outputs: int) -> nn.Sequential:
+    """A user's network from [batch, *shape] inputs to [batch, features], and then a linear layer.
+
+    One pass measures the features, and gives any lazy layers their sizes.
+    """
+    with torch.no_grad():
+        features = backbone.eval()(torch.zeros(2, *shape))
+    return nn.Sequential(backbone.train(), nn.Linear(features.shape[-1], outputs))
+
+
+def gaussian(parameters: TensorDictModuleBase) -> ProbabilisticActor:
+    """An actor that samples around the `loc` and `scale` that a module gives."""
+    return ProbabilisticActor(
+        parameters,
+        in_keys=["loc", "scale"],
+        distribution_class=IndependentNormal,
+        return_log_prob=True,
+        default_interaction_type=InteractionType.RANDOM,
+    )
+
+
+class FourierFeatures(nn.Module):
     """Random Fourier features: sin(x·k + φ), for fixed Gaussian k and uniform φ."""
 
     wave_numbers: Tensor
@@ -69,7 +90,7 @@ class EnsembleMLP(nn.Module):
 
 
 class Normaliser(nn.Module):
-    """Standardises by the mean and variance of all that `update` has seen, on every rank."""
+    """Standardises by the mean and variance of all that `update` has seen."""
 
     moments: Tensor
     mean: Tensor
@@ -83,10 +104,13 @@ class Normaliser(nn.Module):
         self.register_buffer("scale", torch.ones(size))
 
     @torch.no_grad()
-    def update(self, x: Tensor) -> None:
+    def update(self, x: Tensor, pooled: bool = True) -> None:
+        """Adds [..., size] values and, if `pooled`, those that the other ranks are adding."""
         x = x.flatten(end_dim=-2).double()
         moments = torch.stack([x.new_full(x.shape[1:], len(x)), x.sum(0), x.square().sum(0)])
-        self.moments += summed(moments)
+        if pooled and distributed.is_initialized():
+            distributed.all_reduce(moments)
+        self.moments += moments
         _, mean, mean_square = self.moments / self.moments[0]
         self.mean.copy_(mean)
         self.scale.copy_((mean_square - mean**2 + 1e-4).rsqrt())
@@ -100,12 +124,21 @@ class Normaliser(nn.Module):
 
 
 class PolicyNetwork(nn.Module):
-    """A perceptron on its inputs, joined and normalised, which starts with orthogonal weights."""
+    """A network on its inputs, joined and normalised. Its own layers start orthogonal.
+
+    Args:
+        normaliser: For the joined inputs.
+        hidden: The widths of a perceptron's hidden layers, or a user's network in their place.
+        outputs: The width of the last, linear layer.
+        gain: The size of that layer's first weights.
+        scale: The outputs are multiplied by this.
+        gated: Whether the hidden layers are bilinear.
+    """
 
     def __init__(
         self,
         normaliser: Normaliser,
-        hidden: list[int],
+        hidden: Sequence[int] | nn.Module,
         outputs: int,
         gain: float = 1.0,
         scale: float = 1.0,
@@ -113,12 +146,16 @@ class PolicyNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.normaliser, self.scale = normaliser, scale
-        self.layers = mlp(len(normaliser.mean), hidden, outputs, gated)
+        if isinstance(hidden, nn.Module):
+            self.layers = with_head(hidden, normaliser.mean.shape, outputs)
+        else:
+            self.layers = mlp(len(normaliser.mean), hidden, outputs, gated)
         *inner, last = (layer for layer in self.layers if isinstance(layer, nn.Linear))
         for layer in (*inner, last):
             nn.init.orthogonal_(layer.weight, gain if layer is last else math.sqrt(2))
             nn.init.zeros_(layer.bias)
-        self.hidden_weights = [layer.weight for layer in inner]
+        linear = (layer for layer in self.layers[:-1].modules() if isinstance(layer, nn.Linear))
+        self.hidden_weights = [layer.weight for layer in linear if layer.weight.requires_grad]
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x = torch.cat(inputs, dim=-1) if len(inputs) > 1 else inputs[0]

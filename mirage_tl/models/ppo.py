@@ -1,284 +1,324 @@
 """The policy that follows subgoals (section 3.7), and the explorer that comes before it."""
 
-from functools import cached_property, partial
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal
 
-import torch
+from pydantic import Field
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torch_geometric.data import Data
-from torchrl.envs import Compose, Transform, TransformedEnv
+from torchrl.envs import Compose, Transform
 
-from mirage_tl.config import ExplorerConfig, PolicyConfig
-from mirage_tl.data.trajectories import STATE
+from mirage_tl.data.modules import Rollouts
+from mirage_tl.data.trajectories import Encodes
+from mirage_tl.envs.robots import Robot
+from mirage_tl.envs.specs import Specs
+from mirage_tl.envs.task import Task
 from mirage_tl.errors import InputError
-from mirage_tl.models.encoder import Encoder, states_of
-from mirage_tl.models.end_to_end import Representation
-from mirage_tl.models.inputs import (
-    PRIVILEGED_KEYS,
-    ReadOut,
-    ReadOutActor,
-    actor_keys,
-    frame_transforms,
-)
-from mirage_tl.models.learner import Learner, Wiring
-from mirage_tl.models.novelty import Novelty
-from mirage_tl.runs import REFRESHED, Run
-from mirage_tl.transforms import (
-    BodyFrame,
-    Planner,
-    Privileged,
-    RandomHeading,
-    Unplanned,
-    VisitedPlaces,
-)
+from mirage_tl.graph.metric import Metric
+from mirage_tl.models.learner import Extension, Learner, Wiring
+from mirage_tl.models.readout import ReadOut, ReadOutActor
+from mirage_tl.models.remedies import Curriculum, EndToEnd, Imitation, Novelty
+from mirage_tl.parts.values import AUTO, Auto, Count, Fraction, NumEnvs, Positive, Weight
+from mirage_tl.transforms import BodyFrame, Compass, Privileged, RandomHeading, VisitedPlaces
+from mirage_tl.transforms.base import ClipAction
+from mirage_tl.transforms.body_frame import Flatten
 
 _STEPS_PER_PLACE = 100
-_REFRESHED_GRAPH = f"{REFRESHED}imagination."
+_PRIVILEGED_KEYS = ("true_body_state", "achieved_goal", "desired_goal")
 
 
 class Explorer(Learner):
-    """Learns to walk, and collects the data, before there is any graph."""
+    """Learns to move where it is told, so as to collect data before there is any graph."""
 
     stage = "explorer"
-    config_type = ExplorerConfig
-    config: ExplorerConfig
 
-    def __init__(self, config: ExplorerConfig, sizes: dict[str, int]) -> None:
-        super().__init__(config, sizes)
+    steps = 600_000
+    batch_size = 1024
+    num_envs: Auto[NumEnvs] = AUTO
+    """Environments on each device. `auto` is 512, or 16 if they take turns."""
+    muon_learning_rate = 6e-3
+    final_learning_rate_ratio = 1.0
+    noise = 0.28
+    final_noise = 0.24
+    goal_bonus = 0.0
+    fall_penalty = 1.0
+    final_fall_penalty = 1.0
+    exact_share = 0.0
+    start_from: str | None = None
+    """A run folder or shipped agent whose policy it starts as, in place of learning to walk."""
+    warm_start: bool = False
+    """Under `fit`, start from the explorer that the run has."""
+    task: Literal["headings", "places"] = "headings"
+    """It learns to follow random headings, or to reach places where other robots were."""
+    heading_steps: Count = 50
+    """The mean number of steps between changes of heading."""
 
-    def make_transforms(self, run: Run) -> Compose:
-        robot = run.robot
-        subgoals: Transform = self.headings(run)
-        if self.config.task == "places":
+    def defaults(self, specs: Specs) -> dict[str, Any]:
+        return super().defaults(specs) | ({} if specs.serial else {"num_envs": 512})
+
+    def applies(self, specs: Specs, method: str) -> bool:
+        is_wanted = specs.states is None or self.start_from is not None
+        return is_wanted and specs.has_position and method != "l3p"
+
+    def check(self, robot: Robot, start_policy: Any) -> None:
+        super().check()
+        if self.start_from is None or start_policy is None:
+            return
+        network = getattr(start_policy, "mean", None)
+        if network is None or not start_policy.shares_layers_with(self):
+            raise InputError(
+                f"explorer.start_from: the policy of {self.start_from} does not have the "
+                "explorer's inputs, symmetry and hidden layers"
+            )
+        widths = len(network.normaliser.mean), network.layers[-1].out_features
+        if widths != (robot.body_state_size, robot.action_size):
+            raise InputError(f"explorer.start_from: {self.start_from} is another robot's agent")
+
+    def build(self, robot: Robot) -> None:
+        self.robot = robot
+        widths = {"body_state": robot.body_state_size, "action": robot.action_size}
+        self.build_networks(Wiring(), widths)
+
+    def prepare(self, start_policy: Any = None) -> None:
+        if start_policy is not None:
+            self.start_as(start_policy)
+
+    def datamodule(self, task: Task) -> Rollouts:
+        return self.rollouts(task, partial(self.guided, self.task))
+
+    def transforms(self) -> list[Transform]:
+        return [BodyFrame(self.robot, self.symmetry)]
+
+    def guided(self, towards: str) -> Compose:
+        """Its transforms, after a source of `headings` or of `places` as subgoals."""
+        robot = self.robot
+        subgoals: Transform = RandomHeading(robot.goal_size, self.heading_steps, robot.scale)
+        if towards == "places":
             subgoals = VisitedPlaces(
                 robot.goal_size, robot.goal_radius, _STEPS_PER_PLACE, robot.scale
             )
-        return Compose(subgoals, BodyFrame(robot, self.config.symmetry)).to(self.device)
-
-    def headings(self, run: Run) -> RandomHeading:
-        return RandomHeading(run.robot.goal_size, self.config.heading_steps, run.robot.scale)
-
-    def prepare(self, run: Run) -> None:
-        if (source := self.config.start_from) is not None:
-            _start_as(self, walker(source, self.config, self.sizes))
-        elif self.config.warm_start and run.has("explorer"):
-            _start_as(self, Explorer.from_run(run))
-
-
-def walker(source: str, explorer: ExplorerConfig, sizes: dict[str, int]) -> "PPO":
-    """The policy of a run or a shipped agent, provided that this explorer can start as it."""
-    policy = PPO.from_run(source)
-    if any(policy.sizes[key] != sizes[key] for key in ("body_state", "action")):
-        raise InputError(f"explorer.start_from: {source} is the agent of another robot")
-    if not policy.config.has_inputs_of(explorer) or policy.config.hidden != explorer.hidden:
-        raise InputError(
-            f"explorer.start_from: the policy of {source} does not have the explorer's inputs, "
-            "symmetry and hidden layers"
-        )
-    return policy
-
-
-def _start_as(learner: Learner, source: Learner) -> None:
-    if source.config.hidden != learner.config.hidden:
-        raise InputError(
-            f"the policy's hidden layers {learner.config.hidden} differ from the explorer's "
-            f"{source.config.hidden}: make them equal, or set warm_start to false"
-        )
-    learner.mean.load_state_dict(source.mean.state_dict())
-    if learner.wiring.critic_keys == source.wiring.critic_keys:
-        learner.value.load_state_dict(source.value.state_dict())
+        return Compose(subgoals, *self.transforms()).to(self.device)
 
 
 class PPO(Learner):
-    """Every row of Table 1, with the options that help an actor to learn from latents."""
+    """Every row of Table 1. The remedies of section 6.1 are extensions that its settings add."""
 
-    stage = "policy"
-    config_type = PolicyConfig
-    config: PolicyConfig
+    state: Literal["raw", "latent"] = "raw"
+    """How the actor sees its state: RS or LS in Table 1."""
+    subgoal: Literal["raw", "latent", "none"] = "raw"
+    """How it sees its subgoal: RSG or LSG."""
+    goal: Literal["raw", "latent", "none"] = "none"
+    """How it sees its goal: RG or LG."""
+    frame: Auto[Literal["body", "compass", "world"]] = AUTO
+    """A raw state's frame: on the body and turning with it, on it with fixed axes, or fixed. `auto`
+    is `body` if states have a position."""
+    position: bool = False
+    """A raw state includes its position."""
+    contact_forces: bool = False
+    """A raw state includes the contact forces, as the reference environment's 105 values do."""
+    gated: bool = False
+    """Hidden layers are products of two linear maps, one through SiLU: they can rotate vectors."""
+    warm_start: bool = True
+    """Start from the explorer's networks, if the run has an explorer with the same inputs."""
+    readout: bool = False
+    """The actor decodes its latents with the frozen decoder, and acts on the raw values."""
+    asymmetric_critic: bool = False
+    """The critic sees the raw state, subgoal and goal, whatever the actor sees."""
+    imitation: Weight = 0.0
+    """The weight, at the start, of the distance from the explorer's action for the subgoal."""
+    imitation_share: Annotated[Fraction, Field(gt=0)] = 1.0
+    """That weight falls linearly to 0 over this share of the steps."""
+    imitation_boost: Weight = 6.0
+    """Muon's rate is 1 + this times higher while imitating, and falls back with the weight."""
+    novelty_bonus: Weight = 0.0
+    """The weight of random network distillation's reward."""
+    curriculum_share: Fraction = 0.0
+    """Training goals start near, and spread to the whole maze over this share of the steps."""
+    end_to_end: bool = False
+    """PPO trains the encoder too, and the graph and world models follow it."""
+    encoder_learning_rate: Positive = 1e-4
+    """Adam's rate for the encoder and world models in end-to-end training, at the start."""
+    refresh_every: Count = 10
+    """Rollouts between rebuilds of the graph in end-to-end training."""
+    extensions: Sequence[Extension] = ()
+    """Further additions to training."""
 
-    def __init__(self, config: PolicyConfig, sizes: dict[str, int]) -> None:
-        super().__init__(config, sizes)
-        self.readout: ReadOut | None = None
-        self.representation: Representation | None = None
-        self.novelty: Novelty | None = None
-        if self.config.novelty_bonus:
-            self.novelty = Novelty(sum(sizes[key] for key in STATE))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.goal == self.subgoal == "none":
+            raise InputError("goal and subgoal are both none, so the actor could not know its task")
+        if self.readout and {self.state, self.subgoal, self.goal} != {"latent"}:
+            raise InputError("readout decodes latents: state, subgoal and goal must all be latent")
+        if self.end_to_end and "latent" not in (self.state, self.goal):
+            raise InputError(
+                "end_to_end needs a latent state or goal, for gradients to reach the encoder"
+            )
+        if self.end_to_end and self.readout:
+            raise InputError("end_to_end moves the latents, which a frozen readout cannot follow")
 
-    @cached_property
-    def wiring(self) -> Wiring:
-        config = self.config
-        keys = actor_keys(config)
-        return Wiring(
-            actor_keys=keys,
-            network_keys=("body_state",) if config.readout else keys,
-            critic_keys=PRIVILEGED_KEYS if self._privileged_critic else keys,
-            gated=config.gated,
-        )
+    def defaults(self, specs: Specs) -> dict[str, Any]:
+        return super().defaults(specs) | {"frame": "body" if specs.has_position else "world"}
+
+    def check(
+        self,
+        specs: Specs,
+        planner_source: str,
+        view_size: int,
+        encoder_position_weight: float | None,
+        explorer_settings: Explorer | None,
+    ) -> None:
+        super().check()
+        explorer, graphless = explorer_settings, planner_source in ("none", "landmarks", "motion")
+        privileged = self.readout or self.asymmetric_critic or self.position
+        faults = {
+            f"policy.subgoal is {self.subgoal}, but planner.source=none gives no subgoal":
+                planner_source == "none" and self.subgoal != "none",
+            "with policy.subgoal=none the actor would never see the plan: set planner.source=none":
+                planner_source != "none" and self.subgoal == "none",
+            "landmarks guide a PPO policy that has raw inputs":
+                planner_source == "landmarks" and self.sees_latents,
+            "policy.readout decodes subgoals, which needs encoder.position_weight above 0":
+                self.readout and not encoder_position_weight,
+            "view.size hides the goal's position: it needs a graph, raw inputs and no goal":
+                view_size and (graphless or self.goal == "raw" or self.sees_latents),
+            "policy.imitation needs an explorer, and this run has none":
+                self.imitation and not explorer,
+            "states have no position, which the policy's frame, position, readout or critic needs":
+                not specs.has_position and (self.frame != "world" or privileged),
+            "policy.hidden differs from explorer.hidden: match them, or set warm_start=false":
+                explorer and self._starts_from(explorer) and self.hidden != explorer.hidden,
+        }  # fmt: skip
+        if found := [message for message, is_fault in faults.items() if is_fault]:
+            raise InputError(found[0])
+
+    def unused(self, explorer_settings: Explorer | None) -> set[str]:
+        teaches = self.imitation or (explorer_settings and self._starts_from(explorer_settings))
+        used = {"explorer": teaches, "encoder": self.sees_latents}
+        used |= dict.fromkeys(("trajectories", "models", "remap"), self.end_to_end)
+        return {name for name, is_used in used.items() if not is_used}
+
+    # What the actor sees
 
     @property
-    def _privileged_critic(self) -> bool:
-        return self.config.asymmetric_critic or self.config.readout
+    def sees_latents(self) -> bool:
+        return "latent" in (self.state, self.subgoal, self.goal)
 
-    def attach(self, run: Run) -> None:
-        config = run.config.with_stage("policy", self.config)  # under `fit` they may not fit
-        self._robot = run.robot
-        if config.policy.readout and self.readout is None:
-            self.readout = ReadOut(Encoder.from_run(run), run.robot, config.policy.symmetry)
-        if config.policy.end_to_end and self.representation is None:
-            self.representation = Representation(run)
+    @property
+    def _frame(self) -> str:
+        """A frame on the body would tell an actor with a latent state where that body is."""
+        return self.frame if self.state == "raw" else "world"
 
-    def prepare(self, run: Run) -> None:
-        if self.config.offline:
-            raise InputError("an offline policy is fitted by configs/offline-policy.yaml")
-        if self.config.starts_from(run.config.explorer) and run.has("explorer"):
-            _start_as(self, Explorer.from_run(run))
-        if self.config.imitation:
-            self._teacher = (Explorer.from_run(run),)  # the tuple keeps it out of the state dict
+    @property
+    def _aimed(self) -> bool:
+        """Whether the point that the actor heads for is raw, so that a frame can express it."""
+        return (self.goal if self.subgoal == "none" else self.subgoal) == "raw"
 
-    def artifact_tensors(self) -> dict[str, Tensor]:
-        tensors = self.state_dict()
-        if self.representation is not None:
-            run = self.representation.refresh()
-            graph = run.load("imagination").tensors if run.config.planner.uses_graph else {}
-            tensors |= {_REFRESHED_GRAPH + name: tensor for name, tensor in graph.items()}
-        return tensors
+    def _actor_keys(self) -> tuple[str, ...]:
+        frame, raw = self._frame, self.state == "raw"
+        shown = {
+            "latent": not raw,
+            "body_state": frame == "body",
+            "observation": raw and frame != "body",
+            "contact_forces": raw and self.contact_forces,
+            "achieved_goal": raw and self.position,
+            "bearing": frame == "compass" and self._aimed,
+            "subgoal": frame == "world" and self.subgoal == "raw",
+            "subgoal_latent": self.subgoal == "latent",
+            "desired_goal": self.goal == "raw",
+            "goal_latent": self.goal == "latent",
+        }
+        return tuple(key for key, wanted in shown.items() if wanted)
 
-    def restore(self, run: Run, tensors: dict[str, Tensor]) -> None:
-        weights = {k: v for k, v in tensors.items() if not k.startswith(_REFRESHED_GRAPH)}
-        super().restore(run, weights)
-        if self.representation is not None:
-            self.representation.run = run.refreshed()
+    def _sees_as(self, explorer: Explorer) -> bool:
+        inputs = self.readout or (self._actor_keys() == ("body_state",) and self._aimed)
+        layers = not (self.gated or self.network or explorer.network)
+        return inputs and layers and self.symmetry == explorer.symmetry
 
-    # Acting
+    def _starts_from(self, explorer: Explorer) -> bool:
+        return self.warm_start and self._sees_as(explorer)
+
+    def shares_layers_with(self, explorer: Explorer) -> bool:
+        return self._sees_as(explorer) and self.hidden == explorer.hidden
+
+    def build(self, specs: Specs, robot: Robot, encoder: Any = None) -> None:
+        self.robot = robot
+        vars(self)["encoder"] = encoder  # not as a child, which would be trained and saved
+        goal, shapes = math.prod(specs.goal), {"observation": specs.observation}
+        shapes |= dict.fromkeys(("achieved_goal", "subgoal", "desired_goal"), specs.goal)
+        widths = {"action": specs.action, "contact_forces": robot.contact_size, "bearing": goal + 1}
+        if specs.has_position:
+            widths |= dict.fromkeys(("body_state", "true_body_state"), robot.body_state_size)
+        if self.sees_latents:
+            widths |= dict.fromkeys(
+                ("latent", "subgoal_latent", "goal_latent"), encoder.latent_size
+            )
+        self._images = {k: shapes[k] for k in self._actor_keys() if len(shapes.get(k, ())) > 1}
+        keys = tuple(f"flat_{key}" if key in self._images else key for key in self._actor_keys())
+        for key, shape in shapes.items():
+            widths[key] = widths[f"flat_{key}"] = math.prod(shape)
+        critic_keys = _PRIVILEGED_KEYS if self.asymmetric_critic or self.readout else keys
+        wiring = Wiring(keys, ("body_state",) if self.readout else keys, critic_keys)
+        self.build_networks(wiring, widths, self.gated)
+        self.decoding = ReadOut(encoder, robot, self.symmetry) if self.readout else None
+
+    def transforms(self) -> list[Transform]:
+        if self._frame == "body":
+            return [BodyFrame(self.robot, self.symmetry, self._aimed)]
+        if "bearing" in self.wiring.actor_keys:
+            return [Compass(self.robot.goal_size, self.robot.scale), ClipAction()]
+        return [Flatten(self._images), ClipAction()] if self._images else [ClipAction()]
+
+    def latent_encoder(self) -> Encodes | None:
+        return vars(self)["encoder"]
 
     def actor_network(self) -> nn.Module:
-        return self.mean if self.readout is None else ReadOutActor(self.readout, self.mean)
+        return self.mean if self.decoding is None else ReadOutActor(self.decoding, self.mean)
 
     def network_inputs(self, steps: TensorDict) -> list[Tensor]:
-        if self.readout is None:
+        if self.decoding is None:
             return super().network_inputs(steps)
-        return [self.readout(steps["latent"], steps["subgoal_latent"])[0]]
+        return [self.decoding(steps["latent"], steps["subgoal_latent"])[0]]
 
-    def make_transforms(self, run: Run) -> Compose:
-        frame = frame_transforms(self.config, run.robot)
-        return Compose(self._subgoals(run), *frame).to(self.device)
+    # Training
 
-    def _subgoals(self, run: Run) -> Transform:
-        source: Transform
-        if self.representation is not None:
-            run = self.representation.run or self.representation.refresh()
-        if run.config.planner.source == "none":
-            encoder = Encoder.from_run(run) if self.config.sees_latents else None
-            source = Unplanned(run.robot.goal_size, encoder)
-        else:
-            source = self.planner(run)
-        if self.representation is not None:
-            source.encoder = self.representation.encoder  # it moves between refreshes too
-        return source
+    def prepare(
+        self,
+        explorer: Explorer | None = None,
+        trajectories: TensorDict | None = None,
+        models: dict[str, Any] | None = None,
+        remap: Callable[..., Any] | None = None,
+    ) -> None:
+        if explorer and self._starts_from(explorer):
+            self.start_as(explorer)
+        added = self.additions
+        if self.imitation:
+            added["imitation"] = Imitation(
+                weight=self.imitation, share=self.imitation_share, muon_boost=self.imitation_boost
+            ).build(explorer)
+        if self.novelty_bonus:
+            added["novelty"] = Novelty(weight=self.novelty_bonus).build(self.specs)
+        if self.curriculum_share:
+            added["curriculum"] = Curriculum(share=self.curriculum_share)
+        if self.end_to_end:
+            added["end_to_end"] = EndToEnd(
+                learning_rate=self.encoder_learning_rate, refresh_every=self.refresh_every
+            ).build(models, trajectories, remap)
+        added.update({f"own_{number}": each for number, each in enumerate(self.extensions)})
 
-    def planner(self, run: Run, graph: Data | None = None) -> Transform:
-        """The run's planner, able to roll this policy out."""
-        planner = Planner.from_run(run, graph)
-        if isinstance(planner, Planner):
-            frame = Compose(*frame_transforms(self.config, run.robot)).to(self.device)
-            planner.policy = partial(self._imagined_action, planner, frame)
-        return planner
+    def datamodule(
+        self,
+        task: Task,
+        planner: Transform | None = None,
+        metric: Metric | None = None,
+        explorer_symmetry: bool = True,
+    ) -> Rollouts:
+        transforms = partial(self.all_transforms, planner, self.robot)
+        is_privileged = self.imitation or self.wiring.critic_keys == _PRIVILEGED_KEYS
+        privileged = [Privileged(self.robot, explorer_symmetry)] if is_privileged else []
+        return self.rollouts(task, transforms, metric, privileged)
 
-    def _imagined_action(
-        self, planner: Planner, frame: Compose, latent: Tensor, goal: Tensor, goal_latent: Tensor
-    ) -> Tensor:
-        """The motor command in a state that the forward model imagines, heading for the goal."""
-        robot = self._robot
-        observation, position = planner.encoder.decode(latent).split(
-            (robot.observation_size, robot.goal_size), dim=-1
-        )
-        values = {"observation": observation, "achieved_goal": position, "latent": latent}
-        values |= {"contact_forces": latent.new_zeros(len(latent), robot.contact_size)}
-        values |= dict.fromkeys(("subgoal", "desired_goal"), goal)
-        values |= dict.fromkeys(("subgoal_latent", "goal_latent"), goal_latent)
-        state = self.deterministic_actor()(frame(TensorDict(values, [len(latent)])))
-        return frame._inv_call(state)["action"]
-
-    # Experience
-
-    def make_env(self, run: Run, num_envs: int, stagger: bool = False) -> TransformedEnv:
-        env = super().make_env(run, num_envs, stagger)
-        if self._privileged_critic or self.config.imitation:
-            env.insert_transform(-1, Privileged(run.robot, run.config.explorer.symmetry))
-        return env
-
-    def adjust(self, env: TransformedEnv, run: Run) -> None:
-        super().adjust(env, run)
-        config = self.config
-        if config.curriculum_share:
-            env.base_env.difficulty = min(1.0, self.progress / config.curriculum_share)
-        due = self.batches_done and self.batches_done % config.refresh_every == 0
-        if self.representation is not None and due:
-            self.representation.refresh()
-            env.transform[0] = self._subgoals(run).to(self.device)
-
-    @property
-    def step_keys(self) -> set[str]:
-        config, keys = self.config, super().step_keys
-        if config.imitation:
-            keys |= {"true_body_state", "true_symmetry"}
-            keys |= {"symmetry"} if "body_state" in self.wiring.actor_keys else set()
-        if config.novelty_bonus or config.end_to_end:
-            keys |= {*STATE, "desired_goal"}
-        return keys
-
-    # Learning
-
-    @torch.no_grad()
-    def with_advantages(self, rollout: TensorDict) -> TensorDict:
-        if self.novelty is not None:
-            bonus = self.config.novelty_bonus * self.novelty.bonus(states_of(rollout["next"]))
-            rollout = rollout.copy().set(("next", "reward"), rollout["next", "reward"] + bonus)
-        steps = super().with_advantages(rollout)
-        if self._imitating:
-            taught = self._teacher[0].to(self.device).mean(steps["true_body_state"]).clamp(-1, 1)
-            steps["taught"] = self._robot.from_body_frame(taught, steps["true_symmetry"].long())
-        return steps
-
-    @property
-    def _imitating(self) -> float:
-        """The share of imitation's first weight that is left."""
-        config = self.config
-        return config.imitation and max(0.0, 1 - self.progress / config.imitation_share)
-
-    def minibatch_losses(self, steps: TensorDict) -> dict[str, Tensor]:
-        if self.representation is not None:
-            steps = self.representation.encode(steps)
-        losses = super().minibatch_losses(steps)
-        if self._imitating:
-            command = steps["loc"]
-            if "symmetry" in steps:
-                command = self._robot.from_body_frame(command, steps["symmetry"].long())
-            # KL(π ‖ teacher), for two Gaussians with one deviation
-            gap = ((command - steps["taught"]) / steps["scale"].detach()).square().sum(-1) / 2
-            losses["loss_imitation"] = self.config.imitation * self._imitating * gap.mean()
-        if self.novelty is not None:
-            losses["loss_novelty"] = self.novelty(states_of(steps)).mean()
-        if self.representation is not None:
-            losses["loss_representation"] = self.representation.own_loss()
-        return losses
-
-    def policy_parameters(self) -> list[nn.Parameter]:
-        others = set() if self.representation is None else set(self.representation.parameters())
-        return [each for each in super().policy_parameters() if each not in others]
-
-    def configure_optimizers(self) -> Any:
-        optimisers = super().configure_optimizers()
-        if self.representation is not None:
-            rate = self.config.encoder_learning_rate
-            optimisers.append(torch.optim.Adam(self.representation.parameters(), rate, fused=True))
-        return optimisers
-
-    @property
-    def learning_rates(self) -> tuple[float, ...]:
-        adam, *muon = super().learning_rates
-        # Copying a teacher is supervised learning, which bears far larger steps than PPO does.
-        boost = 1 + self.config.imitation_boost * self._imitating
-        encoder = [] if self.representation is None else [self.config.encoder_learning_rate]
-        return (adam, *(rate * boost for rate in muon), *encoder)
+    def artifact_tensors(self) -> dict[str, Tensor]:
+        replaced = self.additions["end_to_end"].replacements() if self.end_to_end else {}
+        return super().artifact_tensors() | replaced

@@ -1,14 +1,13 @@
 """L3P's networks: the actor, the step counts D and V, the auto-encoder and the landmarks."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from mirage_tl.config import L3PConfig
 from mirage_tl.envs.robots import Robot
-from mirage_tl.models.networks import Normaliser, Waves, mlp
-from mirage_tl.transforms.body_frame import body_state
+from mirage_tl.models.networks import FourierFeatures, Normaliser, mlp
 
 _INPUT_LIMIT = 5.0  # standard deviations
 _STEPS = 10.0  # step counts are about this large, and the networks' outputs about 1
@@ -26,7 +25,7 @@ class Control(nn.Module):
     """
 
     def __init__(
-        self, inputs: int, hidden: list[int], actions: int, walker: nn.Module | None
+        self, inputs: int, hidden: Sequence[int], actions: int, walker: nn.Module | None
     ) -> None:
         super().__init__()
         self.walks = walker is not None
@@ -58,20 +57,32 @@ class Mixture(nn.Module):
 
 
 class Reachability(nn.Module):
+    """All of L3P's networks. The arguments are those of the `l3p` settings with the same names."""
+
     def __init__(
-        self, config: L3PConfig, robot: Robot, walker: nn.Module | None, symmetric: bool
+        self,
+        robot: Robot,
+        walker: nn.Module | None,
+        symmetric: bool,
+        frame: str,
+        waves: int,
+        wavelength: float,
+        hidden: Sequence[int],
+        latent_hidden: Sequence[int],
+        latent_size: int,
+        landmarks: int,
     ) -> None:
         super().__init__()
-        self.robot, self.in_body_frame, self._symmetric = robot, config.frame == "body", symmetric
-        goal, place = robot.goal_size, robot.goal_size + config.waves
-        state = robot.feature_size + 1 if self.in_body_frame else robot.observation_size
+        self.robot, self.in_body_frame, self._symmetric = robot, frame == "body", symmetric
+        goal, place = robot.goal_size, robot.goal_size + waves
+        state = robot.body_state_size if self.in_body_frame else robot.observation_size
         self.states, self.places = Normaliser(state, _INPUT_LIMIT), Normaliser(goal, _INPUT_LIMIT)
-        self.waves = Waves(goal, config.waves, config.wavelength)
-        self.control = Control(state + 2 * place, config.hidden, robot.action_size, walker)
-        self.between = mlp(2 * place + goal, config.hidden, 1, activation=nn.ReLU)
-        self.encoder = mlp(place, config.latent_hidden, config.latent_size, activation=nn.ReLU)
-        self.decoder = mlp(config.latent_size, config.latent_hidden, goal, activation=nn.ReLU)
-        self.mixture = Mixture(config.landmarks, config.latent_size)
+        self.waves = FourierFeatures(goal, waves, wavelength)
+        self.control = Control(state + 2 * place, hidden, robot.action_size, walker)
+        self.between = mlp(2 * place + goal, hidden, 1, activation=nn.ReLU)
+        self.encoder = mlp(place, latent_hidden, latent_size, activation=nn.ReLU)
+        self.decoder = mlp(latent_size, latent_hidden, goal, activation=nn.ReLU)
+        self.mixture = Mixture(landmarks, latent_size)
 
     def _place(self, goal: Tensor) -> Tensor:
         return torch.cat([self.places(goal), self.waves(goal)], dim=-1)
@@ -79,7 +90,7 @@ class Reachability(nn.Module):
     def state(self, observation: Tensor, position: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
         """The state in the actor's frame, and that frame's symmetry."""
         if self.in_body_frame:
-            return body_state(self.robot, observation, goal - position, self._symmetric)
+            return self.robot.body_state(observation, goal - position, self._symmetric)
         return observation, torch.zeros_like(goal[..., :1], dtype=torch.long)
 
     def features(self, state: Tensor, position: Tensor, goal: Tensor) -> Tensor:

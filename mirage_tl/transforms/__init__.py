@@ -2,12 +2,11 @@
 
 from mirage_tl.transforms.base import Observer
 from mirage_tl.transforms.body_frame import BodyFrame, Compass, Privileged
+from mirage_tl.transforms.exploration import RandomHeading, VisitedPlaces
 from mirage_tl.transforms.landmarks import LandmarkPlanner
 from mirage_tl.transforms.planner import Planner
 from mirage_tl.transforms.progress_reward import ProgressReward
-from mirage_tl.transforms.random_heading import RandomHeading
 from mirage_tl.transforms.unplanned import Unplanned
-from mirage_tl.transforms.visited_places import VisitedPlaces
 
 __all__ = [
     "BodyFrame",

@@ -1,11 +1,13 @@
 """A transform that adds observations, on steps and on resets alike."""
 
-from typing import TypeAlias
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Self, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Composite, TensorSpec, Unbounded
 from torchrl.envs import Transform
 
 Values = dict[str, Tensor]
@@ -16,12 +18,16 @@ class Observer(Transform):
     """Subclasses say how wide their outputs are, and compute them in `observe`.
 
     TorchRL hands a partial reset to a transform as a whole batch. Here `observe` gets only the
-    worlds that were reset, so the others cost nothing, and keep their outputs and their memory.
+    environments that were reset, so the others cost nothing, and keep their outputs and memory.
+
+    Args:
+        in_keys: What `observe` reads.
+        widths: For each output, its width, or else the spec of one environment's value.
     """
 
     is_pure = False  # whether the outputs need no memory, no chance and no branch on a value
 
-    def __init__(self, in_keys: list[str], widths: dict[str, int]) -> None:
+    def __init__(self, in_keys: list[str], widths: Mapping[str, int | TensorSpec]) -> None:
         super().__init__(in_keys=in_keys, out_keys=list(widths))
         self._widths = widths
         self._last: Values = {}
@@ -37,36 +43,60 @@ class Observer(Transform):
         """What the motors get for an action that was chosen from these outputs."""
         return action
 
+    def clone(self) -> Self:
+        """A copy that shares nothing with this one, and has no environment."""
+        return deepcopy(super().clone())
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        # A replay buffer inverts what it stores, and its actions must stay as the actor chose them.
+        if self.container is None or "action" not in tensordict:
+            return tensordict
+        return tensordict.set("action", self.command(tensordict["action"], tensordict))
+
     @torch.no_grad()
-    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+    def _call(self, next_tensordict: Inputs) -> Inputs:
         self._last = self.observe(next_tensordict, self._last)
         return self._write(next_tensordict, self._last)
 
     @torch.no_grad()
-    def _reset(
-        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
-    ) -> TensorDictBase:
+    def _reset(self, tensordict: Inputs | None, tensordict_reset: Inputs) -> Inputs:
         mask = None if tensordict is None else tensordict.get("_reset", None)
-        if mask is None or not self._last or not tensordict_reset.ndim:
+        if mask is None or not self._last or (mask.numel() == 1 and mask.all()):
             self._last = self.observe(tensordict_reset, {})
         else:
-            rows = mask.reshape(tensordict_reset.batch_size).nonzero(as_tuple=True)
-            fresh = self.observe(tensordict_reset.select(*self.in_keys)[rows], {})
+            rows = mask.squeeze(-1).nonzero(as_tuple=True)
+            fresh = self.observe({key: tensordict_reset[key][rows] for key in self.in_keys}, {})
             self._last = {key: self._last[key].index_put(rows, fresh[key]) for key in fresh}
         return self._write(tensordict_reset, self._last)
 
     @torch.no_grad()
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def forward(self, tensordict: Inputs) -> Inputs:
         """Outside an environment, as on a replay buffer, each row stands alone."""
         return self._write(tensordict, self.observe(tensordict, {}))
 
-    def _write(self, tensordict: TensorDictBase, values: Values) -> TensorDictBase:
+    def _write(self, tensordict: Inputs, values: Values) -> Inputs:
         for key in self._widths:
-            tensordict.set(key, values[key])
+            tensordict[key] = values[key]
         return tensordict
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         for key, width in self._widths.items():
-            shape = (*observation_spec.shape, width)
-            observation_spec[key] = Unbounded(shape, device=observation_spec.device)
+            spec = Unbounded((width,)) if isinstance(width, int) else width
+            spec = spec.expand(*observation_spec.shape, *spec.shape)
+            observation_spec[key] = spec.to(observation_spec.device or spec.device)
         return observation_spec
+
+
+class ClipAction(Observer):
+    """Keeps the motors' commands within [-1, 1]."""
+
+    is_pure = True
+
+    def __init__(self) -> None:
+        super().__init__([], {})
+
+    def observe(self, inputs: Inputs, last: Values) -> Values:
+        return {}
+
+    def command(self, action: Tensor, seen: Inputs) -> Tensor:
+        return action.clamp(-1, 1)

@@ -1,31 +1,17 @@
-"""The policy's view of the world: its own state and its subgoal, from the body's frame."""
+"""The policy's view of the environment: its own state and its subgoal, from the body's frame."""
+
+import math
 
 import torch
 import torch.nn.functional as F
-from tensordict import TensorDictBase
 from torch import Tensor
 
-from mirage_tl.envs.robots import Robot
+from mirage_tl.envs.robots import Robot, capped_distance
 from mirage_tl.transforms.base import Inputs, Observer, Values
-
-_FAR = 3.0  # metres: all subgoals beyond this look alike
-
-
-def body_state(
-    robot: Robot, observation: Tensor, offset: Tensor, symmetric: bool = True
-) -> tuple[Tensor, Tensor]:
-    """The body's features with an offset's direction and length, and the symmetry that was used."""
-    observation = observation[..., : robot.observation_size].float()
-    features, symmetry = robot.to_body_frame(observation, offset, symmetric)
-    return torch.cat([features, _distance(offset / robot.scale)], dim=-1), symmetry
 
 
 def offset_to_subgoal(inputs: Inputs) -> Tensor:
     return inputs["subgoal"] - inputs["achieved_goal"].float()
-
-
-def _distance(offset: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(offset, dim=-1, keepdim=True).clamp(max=_FAR)
 
 
 class BodyFrame(Observer):
@@ -40,7 +26,7 @@ class BodyFrame(Observer):
     def __init__(self, robot: Robot, symmetric: bool = True, aimed: bool = True) -> None:
         super().__init__(
             ["observation", "achieved_goal", *(["subgoal"] if aimed else [])],
-            {"body_state": robot.feature_size + 1, "symmetry": 1},
+            {"body_state": robot.body_state_size, "symmetry": 1},
         )
         self.robot, self.symmetric, self.aimed = robot, symmetric, aimed
 
@@ -50,14 +36,11 @@ class BodyFrame(Observer):
         else:
             offset = torch.zeros_like(inputs["achieved_goal"], dtype=torch.float32)
             offset[..., 0] = 1
-        state, symmetry = body_state(self.robot, inputs["observation"], offset, self.symmetric)
+        state, symmetry = self.robot.body_state(inputs["observation"], offset, self.symmetric)
         return {"body_state": state, "symmetry": symmetry.float()}
 
     def command(self, action: Tensor, seen: Inputs) -> Tensor:
-        return self.robot.from_body_frame(action, seen["symmetry"].long())
-
-    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict.set("action", self.command(tensordict["action"].clamp(-1, 1), tensordict))
+        return self.robot.from_body_frame(action.clamp(-1, 1), seen["symmetry"].long())
 
 
 class Compass(Observer):
@@ -71,7 +54,9 @@ class Compass(Observer):
 
     def observe(self, inputs: Inputs, last: Values) -> Values:
         offset = offset_to_subgoal(inputs) / self.scale
-        return {"bearing": torch.cat([F.normalize(offset, dim=-1), _distance(offset)], dim=-1)}
+        return {
+            "bearing": torch.cat([F.normalize(offset, dim=-1), capped_distance(offset)], dim=-1)
+        }
 
 
 class Privileged(Observer):
@@ -83,11 +68,24 @@ class Privileged(Observer):
     def __init__(self, robot: Robot, symmetric: bool = True) -> None:
         super().__init__(
             ["observation", "achieved_goal", "subgoal"],
-            {"true_body_state": robot.feature_size + 1, "true_symmetry": 1},
+            {"true_body_state": robot.body_state_size, "true_symmetry": 1},
         )
         self.robot, self.symmetric = robot, symmetric
 
     def observe(self, inputs: Inputs, last: Values) -> Values:
         observation, offset = inputs["observation"], offset_to_subgoal(inputs)
-        state, symmetry = body_state(self.robot, observation, offset, self.symmetric)
+        state, symmetry = self.robot.body_state(observation, offset, self.symmetric)
         return {"true_body_state": state, "true_symmetry": symmetry.float()}
+
+
+class Flatten(Observer):
+    """For each key in `shapes`, adds its values as one row of floats, under `flat_` + the key."""
+
+    is_pure = True
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        super().__init__(list(shapes), {f"flat_{k}": math.prod(v) for k, v in shapes.items()})
+        self._shapes = shapes
+
+    def observe(self, inputs: Inputs, last: Values) -> Values:
+        return {f"flat_{k}": inputs[k].flatten(-len(v)).float() for k, v in self._shapes.items()}

@@ -1,16 +1,22 @@
 """L3P's online planner."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from mirage_tl.blocks import in_blocks
-from mirage_tl.config import PlannerConfig
-from mirage_tl.graph.landmarks import FAR, costs_to_goal, cut_off, edge_costs, soft_floyd
+from mirage_tl.graph.landmarks import (
+    FAR,
+    costs_to_goal,
+    cut_off,
+    edge_costs,
+    landmark_graph,
+    soft_floyd,
+)
 from mirage_tl.transforms.base import Inputs, Observer, Values
 
-_BLOCK = 2**21  # worlds x landmarks x landmarks searched at once
+_BLOCK = 2**21  # environments x landmarks x landmarks searched at once
 
 
 class Distances(Protocol):
@@ -19,30 +25,42 @@ class Distances(Protocol):
     def encode(self, goal: Tensor) -> Tensor: ...
 
 
+class Search(NamedTuple):
+    """How routes over landmarks are found and followed. The `planner` settings explain each."""
+
+    commit: bool = True
+    cutoff: float | None = 40.0
+    direct: float = 10.0
+    temperature: float = 1.1
+
+
 class LandmarkPlanner(Observer):
     """Adds `subgoal`, `latent`, `subgoal_latent` and `goal_latent`, as `Planner` does.
 
     Each new goal starts a search, for every landmark's cost h to it. The subgoal is the landmark or
-    goal with the least e + h, where e is the model's count of the steps from the state. In `commit`
-    mode it is held for e + 1 steps, and then barred from the next choice. A goal within `direct`
-    steps is aimed at with no commitment. A step waits for the device, to learn who must choose.
+    goal with the least e + h, where e is the model's count of the steps from the state. With
+    `commit` it is held for e + 1 steps, and then barred from the next choice. A goal within
+    `direct` steps is aimed at with no commitment. A step waits for the device, to learn who must
+    choose.
     """
 
     landmarks: Tensor
     tables: Tensor
 
-    def __init__(self, model: Distances, landmarks: Tensor, config: PlannerConfig) -> None:
+    def __init__(self, model: Distances, landmarks: Tensor, search: Search) -> None:
         latent = model.encode(landmarks).shape[-1]
         latents = dict.fromkeys(("latent", "subgoal_latent", "goal_latent"), latent)
         super().__init__(
             ["observation", "achieved_goal", "desired_goal"],
             {"subgoal": landmarks.shape[-1], **latents},
         )
-        self.model, self.config = model, config
+        self.model, self.search = model, search
         with torch.no_grad():
-            costs = edge_costs(model.steps_between(landmarks[:, None], landmarks), config.cutoff)
+            steps = model.steps_between(landmarks[:, None], landmarks)
+            self.graph = landmark_graph(model.encode(landmarks), landmarks, steps, search.cutoff)
+        costs = edge_costs(steps, search.cutoff)
         self.register_buffer("landmarks", landmarks.detach(), persistent=False)
-        self.register_buffer("tables", soft_floyd(costs, config.temperature), persistent=False)
+        self.register_buffer("tables", soft_floyd(costs, search.temperature), persistent=False)
 
     def observe(self, inputs: Inputs, last: Values) -> Values:
         observation, position, goal = (inputs[key].float() for key in self.in_keys)
@@ -66,19 +84,28 @@ class LandmarkPlanner(Observer):
         plan = {"costs": costs, "node": node, "left": left}
         return {"subgoal": subgoal, "goal": goal.clone(), **latents, **plan}
 
+    def end_nodes(self, inputs: Inputs) -> Tensor:
+        """[..., 2]: the landmarks that are the fewest steps from the state, and from the goal."""
+        position, goal = (inputs[key][..., None, :] for key in ("achieved_goal", "desired_goal"))
+        legs = (
+            self.model.steps_between(position, self.landmarks),
+            self.model.steps_between(self.landmarks, goal),
+        )
+        return torch.stack(legs, dim=-2).argmin(-1)
+
     def _search(self, goals: Tensor) -> Tensor:
         """h: [goals, landmarks]"""
         steps = self.model.steps_between(self.landmarks, goals[:, None]).relu()
-        last_leg = cut_off(steps, self.config.cutoff)
-        return costs_to_goal(self.tables, last_leg, self.config.temperature)
+        last_leg = cut_off(steps, self.search.cutoff)
+        return costs_to_goal(self.tables, last_leg, self.search.temperature)
 
     def _choose(
         self, observation: Tensor, position: Tensor, goal: Tensor, costs: Tensor, barred: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """[worlds, 1] each: the node, or -1 for a goal that is near, and the steps to hold it."""
-        config = self.config
+        """[envs, 1] each: the node, or -1 for a goal that is near, and the steps to hold it."""
+        search = self.search
         node, held = torch.full_like(barred, -1), torch.zeros_like(goal[:, :1])
-        far = self.model.steps_to(observation, position, goal) > config.direct
+        far = self.model.steps_to(observation, position, goal) > search.direct
         if not far.any():
             return node, held
         nodes = torch.cat([self.landmarks.expand(int(far.sum()), -1, -1), goal[far, None]], dim=1)
@@ -86,11 +113,11 @@ class LandmarkPlanner(Observer):
             each[far, None].expand(-1, nodes.shape[1], -1) for each in (observation, position)
         )
         steps = self.model.steps_to(observation, position, nodes).relu()
-        commits = config.mode == "commit"
+        commits = search.commit
         bar = (torch.arange(nodes.shape[1], device=goal.device) == barred[far]) & commits
-        totals = cut_off(steps + 2 * FAR * bar, config.cutoff)
+        totals = cut_off(steps + 2 * FAR * bar, search.cutoff)
         totals[:, :-1] += costs[far]
         node[far] = best = totals.argmin(-1, keepdim=True)
         if commits:
-            held[far] = steps.gather(-1, best).clamp(max=config.cutoff or FAR).ceil() + 1
+            held[far] = steps.gather(-1, best).clamp(max=search.cutoff or FAR).ceil() + 1
         return node, held

@@ -2,14 +2,16 @@
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import Categorical, Composite
+from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import Transform
 
+from mirage_tl.data.trajectories import goals_of
 from mirage_tl.envs.robots import Robot
+from mirage_tl.graph.metric import Euclidean, Metric
 
 
 class ProgressReward(Transform):
-    """Pays `per_metre` for each metre gained towards the subgoal that was held at the step's start.
+    """Pays `per_metre` for each unit of the `metric` gained towards the step's subgoal.
 
     The environment's own reward, which is kept as `task_reward`, is added times `goal_bonus`.
     The step of a fall is marked `fallen`, costs `fall_penalty` and, with `end_at_fall`, terminates
@@ -24,9 +26,10 @@ class ProgressReward(Transform):
         effort_penalty: float = 0.0,
         per_metre: float = 1.0,
         end_at_fall: bool = True,
+        metric: Metric | None = None,
     ) -> None:
         super().__init__()
-        self.robot = robot
+        self.robot, self.metric = robot, metric or Euclidean()
         self.goal_bonus = goal_bonus
         self.fall_penalty = fall_penalty
         self.effort_penalty = effort_penalty
@@ -34,9 +37,14 @@ class ProgressReward(Transform):
         self.end_at_fall = end_at_fall
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        subgoal, observation = tensordict.get("subgoal"), next_tensordict.get("observation")
+        # The subgoal is the one that was held at the step's start.
+        ndim, observation = tensordict.ndim, next_tensordict.get("observation")
+        latent = tensordict.get("subgoal_latent", tensordict.get("goal_latent", None))
+        subgoal = self.metric.point(tensordict.get("subgoal").flatten(ndim), latent)
         before, after = (
-            (subgoal - state.get("achieved_goal")).norm(dim=-1, keepdim=True)
+            self.metric.distance(
+                self.metric.point(goals_of(state).flatten(ndim), state.get("latent", None)), subgoal
+            )[..., None]
             for state in (tensordict, next_tensordict)
         )
         fallen = self.robot.has_fallen(observation)
@@ -55,8 +63,15 @@ class ProgressReward(Transform):
             next_tensordict.set(key, next_tensordict.get(key) | fallen)
         return next_tensordict
 
-    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
-        reward_spec["task_reward"] = reward_spec["reward"].clone()
-        task = reward_spec["reward"]
-        reward_spec["fallen"] = Categorical(2, task.shape, task.device, torch.bool)
-        return reward_spec
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        never = torch.zeros_like(self.robot.has_fallen(tensordict_reset.get("observation")))
+        return tensordict_reset.update({"task_reward": never.float(), "fallen": never})
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        """They are no rewards, so that `env.reward_key` still names one key."""
+        shape, device = (*observation_spec.shape, 1), observation_spec.device
+        observation_spec["task_reward"] = Unbounded(shape, device)
+        observation_spec["fallen"] = Categorical(2, shape, device, torch.bool)
+        return observation_spec

@@ -1,6 +1,8 @@
 """What stands in the planner's place in the baselines that have none."""
 
-from mirage_tl.models.encoder import Encoder
+from torchrl.data import TensorSpec
+
+from mirage_tl.data.trajectories import Encodes
 from mirage_tl.transforms.base import Inputs, Observer, Values
 
 
@@ -9,15 +11,17 @@ class Unplanned(Observer):
 
     is_pure = True
 
-    def __init__(self, goal_size: int, encoder: Encoder | None = None) -> None:
-        widths = {"subgoal": goal_size}
+    def __init__(self, goal_size: int | TensorSpec, encoder: Encodes | None = None) -> None:
+        keys, widths = ["desired_goal"], {"subgoal": goal_size}
         if encoder is not None:
-            widths |= dict.fromkeys(("latent", "goal_latent"), encoder.config.latent_size)
-        super().__init__(["observation", "achieved_goal", "desired_goal"], widths)
+            keys = encoder.in_keys
+            widths |= dict.fromkeys(("latent", "goal_latent"), encoder.latent_size)
+        super().__init__(keys, widths)
         self.encoder = encoder
 
     def observe(self, inputs: Inputs, last: Values) -> Values:
-        values = {"subgoal": inputs["desired_goal"].float().clone()}
+        goal = inputs["desired_goal"]
+        values = {"subgoal": (goal.float() if goal.is_floating_point() else goal).clone()}
         if self.encoder is not None:
             latent, _, goal_latent = self.encoder.encode_task(inputs).unbind(-2)
             values |= {"latent": latent, "goal_latent": goal_latent}

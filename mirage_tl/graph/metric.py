@@ -1,0 +1,46 @@
+"""Distance: the one source of edge costs, the look-ahead, progress and stalls."""
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from mirage_tl.parts.base import Part
+
+
+def node_goals(graph: Data) -> Tensor:
+    """[nodes, ...]: each node as a goal. That is its position, or else a whole observation."""
+    return graph.pos if graph.pos is not None else graph.observation
+
+
+class Metric(Part):
+    """Places states and goals at points, and measures between those."""
+
+    def point(self, goal: Tensor, latent: Tensor) -> Tensor:
+        """[..., width]: where something lies, given as a flat [..., goal] and a [..., latent]."""
+        raise NotImplementedError
+
+    def distance(self, start: Tensor, end: Tensor) -> Tensor:
+        """[...], between two points that broadcast together."""
+        return torch.linalg.vector_norm(end - start, dim=-1)
+
+    def nodes(self, graph: Data) -> Tensor:
+        """[nodes, width]: the nodes' points."""
+        return self.point(node_goals(graph).flatten(1), graph.x)
+
+    def lengths(self, graph: Data, edge_index: Tensor) -> Tensor:
+        """[edges], for [2, edges] pairs of the graph's nodes."""
+        return self.distance(*self.nodes(graph)[edge_index])
+
+
+class Euclidean(Metric):
+    """Straight lines in goal space: metres, in a maze."""
+
+    def point(self, goal: Tensor, latent: Tensor) -> Tensor:
+        return goal.float()
+
+
+class LatentDistance(Metric):
+    """Straight lines between latents. It counts steps if the encoder was trained to make it so."""
+
+    def point(self, goal: Tensor, latent: Tensor) -> Tensor:
+        return latent

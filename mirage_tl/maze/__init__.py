@@ -1,0 +1,1 @@
+"""All that is planar: mazes, their robots, clearance, bridges, damage and pictures."""

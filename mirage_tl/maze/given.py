@@ -1,0 +1,70 @@
+"""Given data in a maze: recognising its robot, and checking that it is this maze's."""
+
+import torch
+from tensordict import TensorDict
+
+from mirage_tl.envs.robots import Robot
+from mirage_tl.errors import InputError
+from mirage_tl.maze.grid import Maze
+from mirage_tl.maze.robots import ROBOTS
+
+_SAMPLE = 20_000  # rows that a check looks at
+_STRAY = 0.01  # the share of rows that may lie in a wall: an ant can be pushed into one
+
+
+def has_widths_of(robot: Robot, data: TensorDict) -> bool:
+    """Whether the data's shapes are the robot's, with or without its contact forces."""
+    size = robot.observation_size
+    return (
+        data["observation"].shape[1:] in ((size,), (size + robot.contact_size,))
+        and "achieved_goal" in data
+        and data["achieved_goal"].shape[1] == robot.goal_size
+        and ("action" not in data or data["action"].shape[1] == robot.action_size)
+    )
+
+
+def _step_seconds(robot: Robot, data: TensorDict) -> float | None:
+    """How long a step takes, if the velocities explain the motion. The two ants differ in this."""
+    rows = (data["episode"].diff() == 0).nonzero()[:: 1 + len(data) // _SAMPLE, 0]
+    moved = (data["achieved_goal"][rows + 1] - data["achieved_goal"][rows]).flatten()
+    velocity = (data["observation"][rows] + data["observation"][rows + 1])[:, robot.velocity] / 2
+    if not velocity.numel() or not torch.cosine_similarity(moved, velocity.flatten(), dim=0) > 0.9:
+        return None
+    return float(moved.norm() / velocity.norm())
+
+
+def _keeps_time_with(robot: Robot, data: TensorDict) -> bool:
+    seconds = _step_seconds(robot, data)
+    return not (seconds and robot.step_seconds) or 0.7 < seconds / robot.step_seconds < 1.4
+
+
+def recognise_robot(data: TensorDict) -> str | None:
+    """The name of the built-in robot that the data is from, if any."""
+    for name, kind in ROBOTS.items():
+        if has_widths_of(kind(), data) and _keeps_time_with(kind(), data):
+            return name
+    return None
+
+
+def check_timing(source: str, data: TensorDict, robot: Robot) -> None:
+    if not _keeps_time_with(robot, data):
+        theirs = recognise_robot(data)
+        raise InputError(
+            f"{source} is from another robot: its steps take {_step_seconds(robot, data):.2g} s, "
+            f"and this one's take {robot.step_seconds} s"
+            + (f". It fits env.robot={theirs}" if theirs else "")
+        )
+
+
+def check_maze(source: str, data: TensorDict, maze: Maze) -> None:
+    """Refuses the data as a whole. Nothing that is learned depends on the walls."""
+    position = data["achieved_goal"][:: 1 + len(data) // _SAMPLE]
+    centres, halves = (position.new_tensor(part) for part in maze.boxes())
+    stray = ((position < centres.amin(0)) | (position > centres.amax(0))).any(-1)
+    for centre, half in zip(centres, halves, strict=True):
+        stray |= ((position - centre).abs() < half).all(-1)
+    if (share := float(stray.float().mean())) > _STRAY:
+        raise InputError(
+            f"{source} is from another maze: {share:.0%} of its positions lie in or beyond this "
+            "one's walls. Name its maze with --maze"
+        )

@@ -1,0 +1,134 @@
+"""Playing whole episodes in the benchmarks' own environments, through `Agent.act`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from tensordict import TensorDict
+from tqdm import tqdm, trange
+
+from mirage_tl.agent import Agent
+from mirage_tl.errors import InputError
+from mirage_tl.maze.layouts import OGBENCH
+from mirage_tl.maze.task import MazeTask
+
+_ENVS_AT_ONCE = 32
+
+
+class _FarApart(gymnasium.Wrapper):
+    """Starts each episode with one of these [n, 2, 2] pairs of cells. Its goal pays once."""
+
+    def __init__(self, env: gymnasium.Env, pairs: np.ndarray) -> None:
+        super().__init__(env)
+        self._pairs = pairs
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        start, goal = np.random.default_rng(seed).choice(self._pairs)
+        self._paid = False
+        return self.env.reset(seed=seed, options={"reset_cell": start, "goal_cell": goal})
+
+    def step(self, action: np.ndarray) -> Any:
+        seen, reached, *rest = self.env.step(action)
+        reward, self._paid = bool(reached) and not self._paid, bool(reached) or self._paid
+        return seen, float(reward), *rest
+
+
+def make_reference_env(task: MazeTask, apart: float | None = None) -> gymnasium.Env:
+    """The reference environment under the paper's rules, or OGBench's under its own."""
+    if (maze := task.layout) is None:
+        raise InputError("env.maze is null, so there is no environment to play in")
+    if maze.thickness != maze.cell:
+        raise InputError("the reference environment has no thin walls: choose another backend")
+    if task.robot == "ogbench-ant" and maze.anchored:
+        return _make_ogbench_env(task)
+    if (name := task.make_robot().reference_env) is None or maze.anchored:
+        raise InputError(
+            "no reference environment has this robot in this maze: choose another backend"
+        )
+    env: Any = gymnasium.make(
+        f"gymnasium_robotics:{name}",
+        maze_map=maze.walls.astype(int).tolist(),
+        continuing_task=True,
+        reset_target=apart is None,
+        max_episode_steps=task.episode_steps,
+    )
+    Path(env.unwrapped.tmp_xml_file_path).unlink()  # it is loaded by now, and never cleaned up
+    if apart is None:
+        return env
+    return _FarApart(env, np.argwhere(~maze.walls)[maze.far_pairs(apart)])
+
+
+def _make_ogbench_env(task: MazeTask) -> gymnasium.Env:
+    if find_spec("ogbench") is None:
+        raise InputError("this reference environment is OGBench's: pip install ogbench")
+    name = str(task.maze).removeprefix(OGBENCH)
+    env: Any = gymnasium.make(f"ogbench:antmaze-{name}-v0", max_episode_steps=task.episode_steps)
+    Path(env.unwrapped.fullpath).unlink()  # as above
+    return env
+
+
+def _play_ogbench(
+    agent: Agent, task: MazeTask, episodes: int, seed: int, progress: bool
+) -> TensorDict:
+    """OGBench's protocol: its tasks in turn, and an episode ends at its one goal."""
+    results = []
+    envs: list[Any] = [make_reference_env(task) for _ in range(min(episodes, _ENVS_AT_ONCE))]
+    for first in trange(0, episodes, len(envs), desc="evaluation", disable=not progress):
+        numbers = np.arange(first, min(first + len(envs), episodes))
+        tasks = numbers % envs[0].unwrapped.num_tasks + 1
+        starts = []
+        for env, number, task_id in zip(envs, numbers.tolist(), tasks, strict=False):
+            np.random.seed((seed + number) % 2**32)  # the jitter comes from the global generator
+            state, info = env.reset(seed=seed + number, options={"task_id": task_id})
+            starts.append((state, info["goal"]))
+        states, goals = map(np.array, zip(*starts, strict=True))
+        reached, steps = np.zeros_like(numbers), np.zeros_like(numbers)
+        agent.reset()
+        while steps.max() < task.episode_steps and not reached.all():
+            actions = agent.act(states, goals)
+            for row in np.flatnonzero(reached == 0):
+                states[row], reached[row], *_ = envs[row].step(actions[row])
+                steps[row] += 1
+        fallen = agent.robot.has_fallen(torch.from_numpy(states[:, 2:]))[:, 0]
+        batch = {"goals": reached, "fallen": fallen, "task": tasks, "steps": steps}
+        results.append(TensorDict(batch, [len(numbers)]))
+    return torch.cat(results)
+
+
+def play_reference(
+    agent: Agent,
+    task: MazeTask,
+    episodes: int,
+    seed: int,
+    apart: float | None = None,
+    progress: bool = False,
+) -> TensorDict:
+    """Returns `goals` and `fallen` as [episodes]. Episode i is seeded with `seed` + i."""
+    if task.robot == "ogbench-ant":
+        return _play_ogbench(agent, task, episodes, seed, progress)
+    width = min(episodes, _ENVS_AT_ONCE)
+    envs = gymnasium.vector.SyncVectorEnv([lambda: make_reference_env(task, apart)] * width)
+    starts = range(0, episodes, width)
+    results = []
+    with tqdm(
+        desc="evaluation", total=len(starts) * task.episode_steps, disable=not progress
+    ) as bar:
+        for first in starts:
+            observation: Any = envs.reset(seed=seed + first)[0]
+            agent.reset()
+            goals = np.zeros(width)
+            for _ in range(task.episode_steps):
+                observation, reward, *_ = envs.step(agent.act(observation))
+                goals += reward
+                bar.update()
+            fallen = agent.robot.has_fallen(torch.from_numpy(observation["observation"]))
+            batch = {"goals": torch.from_numpy(goals).long(), "fallen": fallen[:, 0]}
+            if apart is not None:
+                gap = torch.from_numpy(observation["achieved_goal"] - observation["desired_goal"])
+                batch["ended_at_goal"] = gap.norm(dim=-1) <= agent.robot.goal_radius
+            results.append(TensorDict(batch, [width]))
+    envs.close()
+    return torch.cat(results)[:episodes]

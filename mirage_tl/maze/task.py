@@ -1,0 +1,136 @@
+"""A robot in a maze, as a task."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BeforeValidator, Field
+from tensordict import TensorDict
+
+from mirage_tl.data.datasets import guess_cell_size, visits
+from mirage_tl.envs.base import GoalEnv
+from mirage_tl.envs.robots import Robot
+from mirage_tl.envs.specs import Specs
+from mirage_tl.envs.task import Task
+from mirage_tl.errors import InputError
+from mirage_tl.files import digest
+from mirage_tl.maze.given import check_maze, check_timing, has_widths_of, recognise_robot
+from mirage_tl.maze.grid import Maze
+from mirage_tl.maze.layouts import LAYOUTS, OGBENCH, read_layout, rows_of
+from mirage_tl.maze.robots import ROBOTS
+from mirage_tl.parts.values import AUTO, Auto, Count, Positive
+
+_SQUARES, _SQUARES_COVERED = 4, 12  # across a cell, and how many of its 16 a robot gets to
+
+
+def _name_or_rows(maze: Any) -> Any:
+    """A file is read here, so that a run folder holds the rows and does not need the file."""
+    if not isinstance(maze, str | Path):
+        return maze if maze is None else Maze(rows_of(maze)).rows
+    if maze in LAYOUTS or not (path := Path(maze).expanduser()).is_file():
+        Maze.of(str(maze))
+        return maze
+    try:
+        return Maze(read_layout(path)).rows
+    except InputError as error:
+        raise InputError(f"{maze}: {error}") from None
+
+
+class MazeTask(Task):
+    """One random goal after another, with the rules of Gymnasium-Robotics' continuing ant maze."""
+
+    maze: Annotated[str | tuple[str, ...] | None, BeforeValidator(_name_or_rows)] = "umaze"
+    """A maze's name or file, or its rows. With null, a run has only its data."""
+    robot: Literal["auto", "ant", "ogbench-ant", "point"] | Robot = AUTO
+    """The body. `auto` is the ant, OGBench's ant in its mazes, or with no maze the data's."""
+    wall_thickness: Auto[Annotated[Positive, Field(ge=0.1)]] = AUTO
+    """In metres, or a whole cell. Thinner walls run through their cells' centres."""
+    backend: Literal["mujoco", "warp"] | None = None
+    """The simulator. By default Warp on a GPU, and C MuJoCo on a CPU."""
+    max_contacts: Count = 48
+    """Warp's room for contacts, in each environment."""
+    max_constraints: Count = 160
+    """Warp's room for constraint rows, in each environment."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.maze is not None:
+            self.resolve({"robot": "ogbench-ant" if str(self.maze).startswith(OGBENCH) else "ant"})
+            self.resolve({"wall_thickness": (cell := self._robot.cell_size)})
+            if self.wall_thickness > cell:
+                raise InputError(f"wall_thickness is more than a cell, which is {cell} m")
+
+    @cached_property
+    def _robot(self) -> Robot:
+        if isinstance(self.robot, Robot):
+            return self.robot
+        name = self.specs.robot if self.robot == AUTO else self.robot
+        return ROBOTS[name]() if name else super().make_robot()
+
+    def make_robot(self) -> Robot:
+        self._robot.specs = self.specs
+        return self._robot
+
+    @property
+    def layout(self) -> Maze | None:
+        """The true walls. Only the simulator, scoring, pictures and baselines may read them."""
+        if self.maze is None:
+            return None
+        return Maze.of(self.maze, self._robot.cell_size, self.wall_thickness)
+
+    @cached_property
+    def specs(self) -> Specs:
+        if self.robot == AUTO:
+            raise InputError("env.maze is null, so the run needs --data, or else --maze")
+        if self.layout and not isinstance(self.robot, str):
+            from mirage_tl.maze.env import checked_model
+
+            checked_model(self._robot)
+        cells = int((~self.layout.walls).sum()) if self.layout else 0
+        return self._robot.specs.changed(scale=self._robot.scale, cells=cells)
+
+    def make_env(
+        self,
+        num_envs: int,
+        device: torch.device | str,
+        seed: int | None = None,
+        stagger: bool = False,
+        contact_forces: bool = False,
+        apart: float | None = None,
+    ) -> GoalEnv:
+        """A `MazeEnv`, which explains the options."""
+        from mirage_tl.maze.env import MazeEnv  # only now is a simulator imported
+
+        if self.layout is None:
+            raise InputError("env.maze is null, so no agent can be trained or scored: give --maze")
+        rules = seed, stagger, contact_forces, apart, self.episode_steps
+        physics = self.backend, (self.max_contacts, self.max_constraints)
+        return MazeEnv(self.make_robot(), self.layout, num_envs, device, *rules, *physics)
+
+    def adopt(self, data: TensorDict, source: str) -> tuple[TensorDict, Specs]:
+        if self.robot == AUTO:
+            self.specs = self._specs_of(data)
+        robot = self.make_robot()
+        if has_widths_of(robot, data):
+            check_timing(source, data, robot)
+            data["observation"] = data["observation"][:, : robot.observation_size]
+        data, specs = super().adopt(data, source)
+        if self.layout:
+            check_maze(source, data, self.layout)
+        elif specs.has_position:
+            squares = visits(data["achieved_goal"], robot.cell_size / _SQUARES)[1]
+            specs = specs.changed(cells=len(squares) / _SQUARES_COVERED)
+        return data, specs
+
+    def _specs_of(self, data: TensorDict) -> Specs:
+        if name := recognise_robot(data):
+            return ROBOTS[name]().specs.changed(scale=ROBOTS[name]().scale, robot=name)
+        cell = guess_cell_size(data) if "achieved_goal" in data else None
+        return Specs.of(data, scale=cell / 4 if cell else 1.0)
+
+    def contents(self) -> Any:
+        """That of a user's robot is its model as MuJoCo read it, so with any included files."""
+        if isinstance(self.robot, str) or self.maze is None:
+            return None
+        return digest([self.robot.model().to_xml(), self.robot.contents()])
