@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument(
         "--backend",
         choices=("warp", "mujoco", "gymnasium"),
-        help="gymnasium is the reference environment (default: warp, or on a CPU mujoco)",
+        help="gymnasium is the reference environment (default: warp on a GPU)",
     )
     score.add_argument("--episodes", type=int, default=256, help="default: 256")
     score.add_argument("--seed", type=int, help="of starts and goals (default: the run's own)")

@@ -120,8 +120,8 @@ def load_dataset(source: Source) -> TensorDict:
 
     Args:
         source: A Minari id or folder, an OGBench name or `.npz`, a D4RL `.hdf5`, a run folder or
-            its `trajectories.pt`. Or arrays: `observations`, and any of `actions`, `terminals` (true
-            at an episode's last row), `timeouts` and `positions`.
+            its `trajectories.pt`. Or arrays: `observations`, and any of `actions`, `terminals`
+            (true at an episode's last row), `timeouts` and `positions`.
 
     Returns:
         `observation` and `episode`, with `action` if the data has any, and `achieved_goal` if it

@@ -28,7 +28,7 @@ class StallTest(NamedTuple):
 
 
 class ExecutionMonitor(nn.Module):
-    """Counts each edge's `attempts` and `successes`, and gives each environment its `row` of the tables.
+    """Counts each edge's `attempts` and `successes`, and gives environments their `row`.
 
     The tables `cost`, `next_hop` and `aim` have a row for each goal node, and then one for each
     world. One that has stalled plans in its own row, round the edges that it failed on. It
