@@ -4,18 +4,19 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from torchrl.envs import ClipTransform, TransformedEnv
+from torchrl.envs import TransformedEnv
 
 import mirage_tl
 from mirage_tl.cli import main
-from mirage_tl.config import EnvConfig
 from mirage_tl.errors import InputError
-from mirage_tl.evaluation.score import evaluate, summarise
-from mirage_tl.evaluation.stock import make_stock_env
+from mirage_tl.evaluation.score import Evaluation, summarise
+from mirage_tl.maze.reference import make_reference_env
+from mirage_tl.maze.task import MazeTask
 from mirage_tl.models.networks import PolicyNetwork
-from mirage_tl.presets import load_config
-from mirage_tl.runs import SHIPPED
+from mirage_tl.runs.config import load_config
+from mirage_tl.runs.run import SHIPPED, Run
 from mirage_tl.transforms import Planner
+from mirage_tl.transforms.base import ClipAction
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def agent():
 
 @pytest.fixture(scope="module")
 def observation():
-    return make_stock_env(EnvConfig()).reset(seed=0)[0]
+    return make_reference_env(MazeTask()).reset(seed=0)[0]
 
 
 def test_the_shipped_agent_is_small():
@@ -34,7 +35,7 @@ def test_the_shipped_agent_is_small():
 
 @pytest.mark.parametrize("backend", ["mujoco", "gymnasium"])
 def test_the_shipped_agent_reaches_twelve_goals(agent, backend):
-    metrics = summarise(evaluate(agent, episodes=12, seed=1, backend=backend))
+    metrics = summarise(Evaluation(episodes=12).play(agent, MazeTask(), 1, backend))
     assert metrics["goals_mean"] >= 12
     assert metrics["episodes"] == 12
 
@@ -92,20 +93,21 @@ def test_an_unknown_agent_is_named():
 
 
 @pytest.mark.parametrize(("name", "goals"), [("umaze-latent", 7), ("umaze-latent-readout", 10)])
-def test_the_latent_agents_walk_the_stock_maze_on_latents_alone(name, goals):
+def test_the_latent_agents_walk_the_reference_maze_on_latents_alone(name, goals):
     agent = mirage_tl.load(name)
     assert agent.actor.in_keys == ["latent", "subgoal_latent", "goal_latent"]
-    assert agent.run.config.policy == load_config(name).policy
-    assert summarise(evaluate(agent, 12, seed=1, backend="gymnasium"))["goals_mean"] >= goals
+    assert Run.open(name).description("policy") == load_config(name)["policy"]
+    episodes = Evaluation(episodes=12).play(agent, MazeTask(), 1, "gymnasium")
+    assert summarise(episodes)["goals_mean"] >= goals
 
 
 def test_nothing_but_a_perceptron_stands_between_umaze_latents_latents_and_its_action():
     agent = mirage_tl.load("umaze-latent")
-    assert [type(each) for each in agent.make_transforms()] == [Planner, ClipTransform]
+    assert [type(each) for each in agent.make_transforms()] == [Planner, ClipAction]
     assert type(agent.actor.module) is PolicyNetwork
 
 
-def test_the_shipped_giant_agent_solves_the_stock_tasks(capsys):
+def test_the_shipped_giant_agent_solves_the_reference_tasks(capsys):
     assert (
         main(["eval", "ogbench-giant", "--backend", "gymnasium", "--episodes", "2", "--json"]) == 0
     )

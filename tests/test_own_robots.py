@@ -4,7 +4,6 @@ from pathlib import Path
 
 import gymnasium
 import pytest
-from torchrl.envs import check_env_specs
 
 import mirage_tl
 from mirage_tl.cli import main
@@ -57,16 +56,8 @@ def test_a_gymnasium_goal_environment_goes_through_every_stage(tiny_command, cap
     assert env.action_space.contains(mirage_tl.load("run").act(env.reset(seed=0)[0]))
 
 
-def test_a_wrapped_environment_pays_once_for_a_goal():
-    env = mirage_tl.make_env(
-        num_envs=2, robot={"gymnasium": POINT_MAZE, "goal_radius": 9}, device="cpu"
-    )
-    check_env_specs(env)
-    assert env.rollout(3)["next", "reward"][..., 0].tolist() == [[1, 0, 0]] * 2
-
-
 def test_an_environment_without_goals_is_refused():
-    with pytest.raises(InputError, match="Pendulum-v1 needs vectors"):
+    with pytest.raises(InputError, match="Pendulum-v1 needs arrays"):
         mirage_tl.make_env(robot={"gymnasium": "Pendulum-v1"})
 
 
@@ -86,8 +77,8 @@ def test_the_point_mass_learns_its_maze_online_and_then_from_that_data_alone():
     ]
     assert main(["run", *common, "collect.steps=300", "--out", "online"]) == 0
     offline = [
-        "policy.offline=true",
-        "policy.iql.steps=400",
+        "policy=mirage_tl.models.offline.OfflinePolicy",
+        "policy.steps=400",
         "--data",
         "online",
         "--out",

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 
 from mirage_tl.cli import main
-from mirage_tl.config import EnvConfig
 from mirage_tl.errors import InputError
-from mirage_tl.presets import load_config
+from mirage_tl.maze.task import MazeTask
+from mirage_tl.runs.config import load_config
+from mirage_tl.runs.run import Run
 
 ROWS = ("#####", "#..##", "#...#", "#####")
 GRID = [[1, 1, 1, 1, 1], [1, "r", 0, 1, 1], [1, "c", 0, "g", 1], [1, 1, 1, 1, 1]]
@@ -27,7 +28,7 @@ GRID = [[1, 1, 1, 1, 1], [1, "r", 0, 1, 1], [1, "c", 0, "g", 1], [1, 1, 1, 1, 1]
 )
 def test_a_maze_file_as_people_save_it(text, ending, encoding):
     Path("my maze.txt").write_text(text, encoding, newline=ending)
-    assert EnvConfig(maze="my maze.txt").maze == ROWS
+    assert MazeTask(maze="my maze.txt").maze == ROWS
 
 
 @pytest.mark.parametrize(
@@ -57,12 +58,15 @@ def test_a_bad_maze_file_is_named_with_its_fault(content, message, capsys):
 
 
 def test_budgets_follow_the_area_and_lengths_the_cell_unless_they_are_given():
-    config = load_config("umaze", ["env.maze=large", "env.robot=point", "graph.clearance=2"])
-    assert (config.graph.nodes, config.collect.num_envs) == (46 * 25, 46 * 20)
-    assert (config.planner.lookahead, config.env.wall_thickness) == (1.75 / 4, 1)
-    assert config.graph.clearance == 2
-    assert load_config("umaze", ["env.maze=ogbench-giant", "graph.nodes=400"]).graph.nodes == 400
-    assert load_config("umaze").planner.lookahead == 1.75  # the defaults themselves are untouched
+    def parts(*overrides):
+        return Run(Path("run"), load_config("umaze", overrides)).part
+
+    part = parts("env.maze=large", "env.robot=point", "graph.clearance=2")
+    assert (part("graph").nodes, part("collect").num_envs) == (46 * 25, 46 * 20)
+    assert (part("planner").lookahead, part("task").wall_thickness) == (1.75 / 4, 1)
+    assert part("graph").clearance == 2
+    assert parts("env.maze=ogbench-giant", "graph.nodes=400")("graph").nodes == 400
+    assert parts()("planner").lookahead == 1.75  # the defaults themselves are untouched
 
 
 def test_an_unknown_robot_is_named():

@@ -1,4 +1,4 @@
-"""The task's rules, against the stock environment's."""
+"""The task's rules, against the reference environment's."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,10 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import check_env_specs
 
 from mirage_tl import make_env
-from mirage_tl.config import EnvConfig
-from mirage_tl.envs.maze import Maze
-from mirage_tl.envs.maze_env import MazeEnv
 from mirage_tl.errors import InputError
-from mirage_tl.evaluation.stock import make_stock_env
+from mirage_tl.maze.grid import Maze
+from mirage_tl.maze.reference import make_reference_env
+from mirage_tl.maze.task import MazeTask
 
 stand_still = TensorDictModule(lambda x: torch.zeros(len(x), 8), ["observation"], ["action"])
 
@@ -25,7 +24,7 @@ def test_specs_describe_what_it_returns():
     check_env_specs(cpu_env(3))
 
 
-def test_the_u_maze_is_the_stock_one():
+def test_the_u_maze_is_the_reference_one():
     from gymnasium_robotics.envs.maze.maps import U_MAZE
 
     assert Maze.of("umaze").walls.tolist() == U_MAZE
@@ -33,13 +32,13 @@ def test_the_u_maze_is_the_stock_one():
 
 def test_cells_are_placed_as_gymnasium_places_them():
     rows = ("######", "#....#", "#.##.#", "######")
-    stock, maze = make_stock_env(EnvConfig(maze=rows)).unwrapped, Maze.of(rows)
-    np.testing.assert_allclose(maze.centres(~maze.walls), stock.maze.unique_goal_locations)
+    reference, maze = make_reference_env(MazeTask(maze=rows)).unwrapped, Maze.of(rows)
+    np.testing.assert_allclose(maze.centres(~maze.walls), reference.maze.unique_goal_locations)
 
 
-def test_starts_and_goals_are_distributed_as_in_the_stock_environment():
-    stock, ours = make_stock_env(EnvConfig()), cpu_env(3000).reset()
-    theirs = [stock.reset(seed=seed)[0] for seed in range(3000)]
+def test_starts_and_goals_are_distributed_as_in_the_reference_environment():
+    reference, ours = make_reference_env(MazeTask()), cpu_env(3000).reset()
+    theirs = [reference.reset(seed=seed)[0] for seed in range(3000)]
     np.testing.assert_allclose(ours["observation"][0], theirs[0]["observation"][:27])
 
     def columns(start, goal):
@@ -53,16 +52,18 @@ def test_starts_and_goals_are_distributed_as_in_the_stock_environment():
 
 
 @pytest.mark.parametrize(("distance", "rewards"), [(0.44, [1, 0]), (0.46, [0, 0])])
-def test_a_goal_pays_once_and_shows_a_step_longer_as_in_the_stock_environment(distance, rewards):
-    env, stock = cpu_env(1), make_stock_env(EnvConfig()).unwrapped
+def test_a_goal_pays_once_and_shows_a_step_longer_as_in_the_reference_environment(
+    distance, rewards
+):
+    env, reference = cpu_env(1), make_reference_env(MazeTask()).unwrapped
     state = env.reset()
     env.goal = goal = state["achieved_goal"] + torch.tensor([distance, 0])
-    stock.goal = stock_goal = stock.reset(seed=0)[0]["achieved_goal"] + [distance, 0]
+    reference.goal = reference_goal = reference.reset(seed=0)[0]["achieved_goal"] + [distance, 0]
     ours = env.rollout(2, stand_still, tensordict=state, auto_reset=False)["next"][0]
-    theirs = [stock.step(np.zeros(8)) for _ in range(2)]
+    theirs = [reference.step(np.zeros(8)) for _ in range(2)]
 
     assert ours["reward"][:, 0].tolist() == [each[1] for each in theirs] == rewards
-    same_goal = [bool((each[0]["desired_goal"] == stock_goal).all()) for each in theirs]
+    same_goal = [bool((each[0]["desired_goal"] == reference_goal).all()) for each in theirs]
     assert (ours["desired_goal"] == goal).all(-1).tolist() == same_goal == [True, not rewards[0]]
     assert not ours["done"].any()
 
@@ -86,8 +87,8 @@ def test_only_the_time_limit_ends_an_episode():
     assert not rollout["next", "terminated"].any()
 
 
-def test_staggered_worlds_end_in_turn():
-    env = MazeEnv(EnvConfig(episode_steps=10), 10, stagger=True)
+def test_staggered_environments_end_in_turn():
+    env = MazeTask(episode_steps=10).env(10, "cpu", stagger=True)
     ends = env.rollout(20, break_when_any_done=False)["next", "done"][..., 0]
     assert ends.sum(0).tolist() == [1] * 20
     assert ends.sum(1).tolist() == [2] * 10

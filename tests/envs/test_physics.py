@@ -1,4 +1,4 @@
-"""Both back ends, against the stock Gymnasium environment."""
+"""Both back ends, against the reference Gymnasium environment."""
 
 import mujoco
 import numpy as np
@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from mirage_tl import make_env
-from mirage_tl.config import EnvConfig
 from mirage_tl.errors import SimulationError
-from mirage_tl.evaluation.stock import make_stock_env
+from mirage_tl.maze.reference import make_reference_env
+from mirage_tl.maze.task import MazeTask
 
 # Warp runs on a GPU if there is one, and else on its CPU device.
 PHYSICS = [
@@ -23,58 +23,58 @@ def step(env, action):
     return env.step(state.exclude("next"))["next"].cpu()
 
 
-def touches_a_wall(stock):
-    kinds = stock.model.geom_type[stock.data.contact.geom]
+def touches_a_wall(reference):
+    kinds = reference.model.geom_type[reference.data.contact.geom]
     return bool((kinds == mujoco.mjtGeom.mjGEOM_BOX.value).any())
 
 
-def stock_thrown_at_a_wall(seed):
-    stock = make_stock_env(EnvConfig()).unwrapped
-    stock.reset(seed=seed)
-    qpos, qvel = stock.data.qpos.copy(), stock.data.qvel.copy()
+def reference_thrown_at_a_wall(seed):
+    reference = make_reference_env(MazeTask()).unwrapped
+    reference.reset(seed=seed)
+    qpos, qvel = reference.data.qpos.copy(), reference.data.qvel.copy()
     qpos[:2], qvel[:2] = (4.7, 4.5), (2.0, 1.5)  # into the top right corner
-    stock.ant_env.set_state(qpos, qvel)
-    return stock
+    reference.ant_env.set_state(qpos, qvel)
+    return reference
 
 
-def copy_state(stock, env):
-    env.physics.qpos[:] = torch.from_numpy(stock.data.qpos)
-    env.physics.qvel[:] = torch.from_numpy(stock.data.qvel)
+def copy_state(reference, env):
+    env.physics.qpos[:] = torch.from_numpy(reference.data.qpos)
+    env.physics.qvel[:] = torch.from_numpy(reference.data.qvel)
 
 
-def test_c_mujoco_follows_the_stock_trajectory_without_correction():
-    stock, env = stock_thrown_at_a_wall(0), make_env(backend="mujoco")
+def test_c_mujoco_follows_the_reference_trajectory_without_correction():
+    reference, env = reference_thrown_at_a_wall(0), make_env(backend="mujoco")
     env.reset()
-    copy_state(stock, env)
+    copy_state(reference, env)
     wall_steps = 0
     for action in np.random.default_rng(0).uniform(-1, 1, (60, 1, 8)).astype(np.float32):
-        expected, ours = stock.step(action[0])[0], step(env, action)
-        wall_steps += touches_a_wall(stock)
+        expected, ours = reference.step(action[0])[0], step(env, action)
+        wall_steps += touches_a_wall(reference)
         np.testing.assert_allclose(ours["observation"][0], expected["observation"][:27], atol=1e-5)
         np.testing.assert_allclose(ours["achieved_goal"][0], expected["achieved_goal"], atol=1e-5)
     assert wall_steps >= 3
 
 
-def test_each_warp_step_matches_the_stock_step():
+def test_each_warp_step_matches_the_reference_step():
     """From the same state each time: float32 errors would otherwise grow chaotically."""
     env = make_env(backend="warp")
     env.reset()
     errors, at_wall = [], []
     for seed in range(3):
-        stock = stock_thrown_at_a_wall(seed)
+        reference = reference_thrown_at_a_wall(seed)
         for action in np.random.default_rng(seed).uniform(-1, 1, (30, 1, 8)).astype(np.float32):
-            copy_state(stock, env)
-            expected, ours = stock.step(action[0])[0], step(env, action)
+            copy_state(reference, env)
+            expected, ours = reference.step(action[0])[0], step(env, action)
             errors.append(
                 np.abs(ours["observation"][0].numpy() - expected["observation"][:27]).max()
             )
-            at_wall.append(touches_a_wall(stock))
+            at_wall.append(touches_a_wall(reference))
     assert sum(at_wall) >= 5
     assert max(errors) < 1e-3
 
 
 @pytest.mark.parametrize("options", PHYSICS)
-def test_a_partial_reset_restarts_only_the_masked_worlds(options):
+def test_a_partial_reset_restarts_only_the_masked_environments(options):
     env, twin = (make_env(num_envs=2, seed=0, **options) for _ in range(2))
     action = torch.full((2, 8), 0.3)
     for each in (env, twin):
@@ -91,7 +91,7 @@ def test_a_partial_reset_restarts_only_the_masked_worlds(options):
 
 @pytest.mark.parametrize("options", PHYSICS)
 @pytest.mark.parametrize("fault", ["nan velocity", "huge velocity", "nan action"])
-def test_a_diverged_world_is_counted_hidden_and_reset(options, fault):
+def test_a_diverged_environment_is_counted_hidden_and_reset(options, fault):
     env = make_env(num_envs=2, **options)
     state = env.reset().set("action", torch.zeros(2, 8, device=env.device))
     if fault == "nan action":
@@ -129,13 +129,13 @@ def test_warp_overflow_is_an_error():
         env.rollout(3)
 
 
-def test_contact_forces_are_the_stock_observations_last_78_values():
-    stock, env = stock_thrown_at_a_wall(0), make_env(backend="mujoco", contact_forces=True)
+def test_contact_forces_are_the_reference_observations_last_78_values():
+    reference, env = reference_thrown_at_a_wall(0), make_env(backend="mujoco", contact_forces=True)
     assert not env.reset()["contact_forces"].any()
-    copy_state(stock, env)
+    copy_state(reference, env)
     touching = 0
     for action in np.random.default_rng(0).uniform(-1, 1, (60, 1, 8)).astype(np.float32):
-        expected, ours = stock.step(action[0])[0]["observation"], step(env, action)
+        expected, ours = reference.step(action[0])[0]["observation"], step(env, action)
         both = torch.cat([ours["observation"], ours["contact_forces"]], dim=-1)
         np.testing.assert_allclose(both[0], expected, atol=1e-5)
         touching += expected[27:].any()
@@ -143,13 +143,13 @@ def test_contact_forces_are_the_stock_observations_last_78_values():
     assert not env.reset()["contact_forces"].any()
 
 
-def test_warps_contact_forces_match_the_stock_ones():
-    stock, env = stock_thrown_at_a_wall(0), make_env(backend="warp", contact_forces=True)
+def test_warps_contact_forces_match_the_reference_ones():
+    reference, env = reference_thrown_at_a_wall(0), make_env(backend="warp", contact_forces=True)
     env.reset()
     touching = 0
     for action in np.random.default_rng(0).uniform(-1, 1, (40, 1, 8)).astype(np.float32):
-        copy_state(stock, env)
-        expected = stock.step(action[0])[0]["observation"][27:]
+        copy_state(reference, env)
+        expected = reference.step(action[0])[0]["observation"][27:]
         np.testing.assert_allclose(step(env, action)["contact_forces"][0], expected, atol=0.02)
         touching += expected.any()
     assert touching >= 5

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from mirage_tl import make_env
-from mirage_tl.envs.robots import Ant
+from mirage_tl.maze.robots import Ant
 
 ANT = Ant()
 ROOM = ("#####", "#...#", "#...#", "#...#", "#####")
