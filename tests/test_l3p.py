@@ -1,6 +1,5 @@
 import json
 import math
-from copy import copy
 from pathlib import Path
 
 import gymnasium
@@ -11,17 +10,18 @@ from tensordict import TensorDict
 from torch import distributions
 
 import mirage_tl
-from mirage_tl import training
 from mirage_tl.cli import main
-from mirage_tl.config import EnvConfig
 from mirage_tl.envs.joints import mend_joint_access
-from mirage_tl.envs.maze import Maze
-from mirage_tl.envs.maze_env import build_env
 from mirage_tl.errors import InputError
-from mirage_tl.evaluation.stock import make_stock_env
+from mirage_tl.maze.grid import Maze
+from mirage_tl.maze.reference import make_reference_env
+from mirage_tl.maze.task import MazeTask
 from mirage_tl.models.l3p import L3P
 from mirage_tl.models.reachability import Mixture, action_value
-from mirage_tl.presets import CONFIGS, load_config
+from mirage_tl.runs import training
+from mirage_tl.runs.config import CONFIGS, load_config
+from mirage_tl.runs.pipeline import Pipeline
+from mirage_tl.runs.run import Run
 
 TINY = [
     *("l3p.steps=320", "l3p.num_envs=4", "l3p.episode_steps=20", "l3p.batch_size=16"),
@@ -29,6 +29,7 @@ TINY = [
     *("l3p.random_steps=80", "env.episode_steps=10", "evaluation.episodes=2"),
     "trainer.enable_progress_bar=false",
 ]
+STORED = Path(__file__).parent / "stored" / "format-1"
 QUICK = [*TINY, "trainer.limit_val_batches=0"]
 
 
@@ -62,27 +63,25 @@ def test_the_mixtures_likelihood_is_torchs():
         (-1.0, {}, [0, 0]),
     ],
 )
-def test_the_critics_target_by_hand(l3p_run, ahead, settings, expected):
-    module = L3P.from_run(str(l3p_run))
-    module.config = module.config.model_copy(update={"gamma": 0.5, **settings})
+def test_the_critics_target_by_hand(ahead, settings, expected):
+    module = L3P(gamma=0.5, **settings).initialise(task=MazeTask(robot="point"))
     module.target.steps = lambda *_: torch.full((2,), ahead)
     module.target.action = lambda *_: None
     steps = {"next_features": None, "next_state": None, "reached": torch.tensor([True, False])}
     assert module.critic_target(steps).tolist() == pytest.approx(expected)
 
 
-def test_a_fallen_robot_reaches_nothing(l3p_run):
-    module = L3P.from_run(str(l3p_run))
-    module._run.robot = copy(module._run.robot)
-    module._run.robot.has_fallen = lambda observation: observation[:, :1] > 0
+def test_a_fallen_robot_reaches_nothing():
+    module = L3P().initialise(task=MazeTask(robot="point"))
+    module.robot.has_fallen = lambda observation: observation[:, :1] > 0
     state = {"observation": torch.eye(3, 4), "achieved_goal": torch.zeros(3, 2)}
     goals = torch.tensor([[0.1, 0], [0.1, 0], [0.3, 0]])
     steps = TensorDict(state | {"next": state, "desired_goal": goals, "action": goals}, [3])
     assert module.prepared(steps)["reached"].tolist() == [False, True, False]
 
 
-def test_the_latent_loss_by_hand(l3p_run):
-    module = L3P.from_run(str(l3p_run))
+def test_the_latent_loss_by_hand():
+    module = L3P().initialise(task=MazeTask(robot="point"))
     module.model.encode = lambda goal: 2 * goal
     module.model.decode = lambda code: code / 2 + 0.25  # a quarter of this maze's cell
     module.model.steps_between = lambda start, goal: 10 * goal[..., 0]
@@ -116,7 +115,7 @@ def test_it_learns_to_reach_goals_and_that_far_ones_take_longer():
     assert main(["run", "l3p-pointmaze", *settings, "--out", "run"]) == 0
     assert json.loads(Path("run/metrics.json").read_text())["success"] > 0.9
     start, *ends = torch.tensor([[-1.0, 0], [-0.8, 0], [0, 0], [1, 0]])
-    near, middle, far = L3P.from_run("run").model.steps_between(start, torch.stack(ends))
+    near, middle, far = Run.open("run").get("l3p").model.steps_between(start, torch.stack(ends))
     assert near < middle < far
 
 
@@ -159,13 +158,13 @@ def test_landmarks_guide_ppo_and_leave_its_actor_alone():
     assert isinstance(agent.make_transforms()[0], mirage_tl.transforms.LandmarkPlanner)
     shipped = mirage_tl.load("umaze").actor.module
     torch.testing.assert_close(
-        L3P.from_run("run").model.control.actor.state_dict(), shipped.state_dict()
+        Run.open("run").get("l3p").model.control.actor.state_dict(), shipped.state_dict()
     )
 
 
 def test_fit_starts_from_a_preset_and_leaves_an_agent(capsys):
     command = ["--config", str(CONFIGS / "l3p.yaml"), "--trainer.enable_progress_bar=false"]
-    command += [f"--model.config.{each[4:]}" for each in TINY if each.startswith("l3p.")]
+    command += [f"--model.{each[4:]}" for each in TINY if each.startswith("l3p.")]
     fit = ["fit", *command, "--trainer.limit_val_batches=0", "--data.path"]
     assert main([*fit, "l3p-pointmaze"]) == 0
     assert mirage_tl.load_graph("lightning_logs/version_0/run").num_nodes == 6
@@ -178,7 +177,7 @@ def test_fit_starts_from_a_preset_and_leaves_an_agent(capsys):
     [
         ("l3p-pointmaze", "planner.source=graph", "needs planner.source=landmarks or none"),
         ("l3p-pointmaze", "planner.mode=threshold", "no threshold mode"),
-        ("l3p-pointmaze", "data=somewhere", "learns online"),
+        ("landmarks", f"data={STORED}", "learns online"),
         ("l3p-pointmaze", "l3p.landmarks=250", "at most 256"),
         ("l3p-pointmaze", "l3p.buffer=100", "buffer must hold"),
         ("l3p-fetch", "evaluation.apart=0.5", "needs a maze"),
@@ -187,7 +186,7 @@ def test_fit_starts_from_a_preset_and_leaves_an_agent(capsys):
 )
 def test_settings_that_cannot_work_are_refused(preset, override, message):
     with pytest.raises(InputError, match=message):
-        load_config(preset, [override])
+        Pipeline(Path("run"), load_config(preset, [override])).check()
 
 
 def test_far_pairs_are_far_along_the_floor():
@@ -197,22 +196,22 @@ def test_far_pairs_are_far_along_the_floor():
     assert len(maze.far_pairs(0)) == 7 * 6
 
 
-def test_one_goal_pays_once_and_stays_here_and_in_the_stock_environment():
-    config = EnvConfig(robot="point", maze=("#####", "#...#", "#####"), episode_steps=300)
+def test_one_goal_pays_once_and_stays_here_and_in_the_reference_environment():
+    task = MazeTask(robot="point", maze=("#####", "#...#", "#####"), episode_steps=300)
 
     def steer(seen):
         return seen["desired_goal"] - seen["achieved_goal"] - seen["observation"][..., 2:] / 3
 
-    env = build_env(config, 8, "cpu", seed=0, apart=1.0)
+    env = task.env(8, "cpu", seed=0, apart=1.0)
     rollout = env.rollout(300, lambda td: td.set("action", steer(td).clamp(-1, 1)))
     assert (rollout["next", "reward"].sum(1) == 1).all()
     assert (rollout["desired_goal"] == rollout["desired_goal"][:, :1]).all()
     assert ((rollout["desired_goal"] - rollout["achieved_goal"])[:, 0, 0].abs() >= 1.5).all()
 
-    stock, rewards = make_stock_env(config, apart=1.0), 0
-    seen = first = stock.reset(seed=0)[0]
+    reference, rewards = make_reference_env(task, apart=1.0), 0
+    seen = first = reference.reset(seed=0)[0]
     for _ in range(300):
-        seen, reward, *_ = stock.step(steer(seen))
+        seen, reward, *_ = reference.step(steer(seen))
         rewards += reward
     assert rewards == 1
     assert abs(first["desired_goal"] - first["achieved_goal"])[0] >= 1.5

@@ -2,9 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from mirage_tl.config import RunConfig
 from mirage_tl.errors import InputError
-from mirage_tl.presets import PRESETS, load_config, to_yaml
+from mirage_tl.runs.config import PRESETS, load_config, to_yaml
+from mirage_tl.runs.pipeline import Pipeline
+from mirage_tl.runs.run import SHIPPED, Run
 
 CLEAN = "seed: 3\ngraph:\n  nodes: 50\npolicy:\n  learning_rate: 1e-4\n"
 
@@ -15,19 +16,31 @@ def saved(text, encoding="utf-8"):
     return path
 
 
+def checked(source, *overrides):
+    run = Pipeline(Path("run"), load_config(source, overrides))
+    run.check()
+    return run
+
+
 def test_the_default_preset_is_the_defaults():
-    assert load_config("umaze") == RunConfig()
+    assert load_config("umaze") == load_config(saved("graph: {}"))
+
+
+@pytest.mark.parametrize("name", sorted(each.name for each in SHIPPED.iterdir()))
+def test_a_shipped_agent_has_its_presets_settings(name):
+    stored, preset = Run.open(name), load_config(name)
+    assert load_config(stored.folder / "config.yaml") == preset
 
 
 def test_overrides_win_and_reach_interpolations():
     path = saved("explorer: {hidden: [8]}\npolicy:\n  hidden: ${explorer.hidden}\n")
     config = load_config(path, ["explorer.hidden=[4,4]", "policy.steps=2e6"])
-    assert (config.policy.hidden, config.policy.steps) == ([4, 4], 2_000_000)
+    assert (config["policy"]["hidden"], config["policy"]["steps"]) == ([4, 4], 2_000_000)
 
 
 def test_a_saved_config_reads_back_the_same():
     config = load_config("smoke", ['env.maze=["####","#..#","####"]'])
-    config.data = "runs/${odd} é: #1"
+    config["data"] = "runs/${odd} é: #1"
     assert load_config(saved(to_yaml(config))) == config
 
 
@@ -37,7 +50,8 @@ def test_a_saved_config_reads_back_the_same():
 )
 def test_files_as_editors_save_them(text, encoding):
     config = load_config(saved(text, encoding))
-    assert (config.seed, config.graph.nodes, config.policy.learning_rate) == (3, 50, 1e-4)
+    assert (config["seed"], config["graph"]["nodes"]) == (3, 50)
+    assert config["policy"]["learning_rate"] == 1e-4
 
 
 @pytest.mark.parametrize(
@@ -52,10 +66,10 @@ def test_files_as_editors_save_them(text, encoding):
         ("graph.nodes=yes", "expected a number"),
         ("policy.gamma=1.5", "policy.gamma=1.5"),
         ("encoder.learning_rate=.nan", "finite"),
-        ("planner.mode=astar", "'threshold' or 'commit'"),
+        ("planner.mode=astar", "unknown mode astar: choose from auto, commit"),
         ("policy.batch_size=100000", "more than a rollout holds"),
         ("policy.hidden=[64]", "differs from explorer.hidden"),
-        ("collect.steps=1", "states collected"),
+        ("collect.steps=1", "more than the 256 states"),
         ("forward.horizon=500", "longer than an episode"),
         ("env.maze=larg", "did you mean large"),
         ("policy.num_envs=1e9", "131072"),
@@ -74,7 +88,7 @@ def test_files_as_editors_save_them(text, encoding):
 )
 def test_a_bad_setting_is_named(override, message):
     with pytest.raises(InputError, match=message):
-        load_config("umaze", [override])
+        checked("umaze", override)
 
 
 @pytest.mark.parametrize(
@@ -110,22 +124,23 @@ def test_every_preset_reads_back_the_same(name):
 
 def test_a_file_goes_over_its_recipe_and_an_override_can_swap_the_recipe():
     config = load_config(saved("recipe: ls-lg\npolicy: {epochs: 7}\n"))
-    assert (config.policy.epochs, config.policy.state) == (7, "latent")
-    assert config.explorer == load_config("tuned").explorer
+    assert (config["policy"]["epochs"], config["policy"]["state"]) == (7, "latent")
+    assert config["explorer"] == load_config("tuned")["explorer"]
     swapped = load_config("ls-lg", ["recipe=paper"])
-    assert (swapped.policy.state, swapped.planner.source) == ("latent", "none")
-    assert swapped.explorer == RunConfig().explorer
+    assert (swapped["policy"]["state"], swapped["planner"]["source"]) == ("latent", "none")
+    assert swapped["explorer"] == load_config("umaze")["explorer"]
     assert load_config("rs-lsg-lg-inverse", ["recipe=paper"]) == load_config("paper")
 
 
 def test_the_paper_recipe_has_the_papers_budget_and_minibatches():
-    policy = load_config("paper").policy
+    policy = checked("paper").part("policy")
     assert policy.steps == 100_000_000
     assert policy.num_envs * policy.rollout_steps == 32 * policy.batch_size
 
 
 def test_the_source_of_subgoals_chooses_the_bridge():
-    assert load_config("paper", ["planner.source=forward"]).planner.bridge == "forward"
+    needs = checked("paper", "planner.source=forward").needs("planner")
+    assert ("forward" in needs, "inverse" in needs) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +148,9 @@ def test_the_source_of_subgoals_chooses_the_bridge():
     [
         ("rs-rg", "view.size=8", "hides the goal's position"),
         ("rs-rsg-rg-motion", "view.size=8", "hides the goal's position"),
-        ("ls-lg", "data=elsewhere", "needs an explorer"),
+        ("ls-lg", "stages=[trajectories,encoder,policy]", "needs an explorer"),
     ],
 )
 def test_options_that_do_not_fit_a_row_are_refused(preset, override, message):
     with pytest.raises(InputError, match=message):
-        load_config(preset, [override])
+        checked(preset, override)

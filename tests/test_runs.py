@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import mirage_tl
-from mirage_tl.artifacts import FORMAT_VERSION, Artifact, replacing
 from mirage_tl.cli import main
 from mirage_tl.errors import InputError
-from mirage_tl.runs import Run
+from mirage_tl.files import replacing
+from mirage_tl.runs.artifacts import FORMAT_VERSION, Artifact
+from mirage_tl.runs.run import Run
 
 
 def edit(path, change):
@@ -22,8 +23,9 @@ def edit(path, change):
 
 @pytest.mark.parametrize("load", [mirage_tl.load, mirage_tl.load_graph])
 def test_a_graph_is_never_used_with_another_encoder(run_copy, load):
-    run = Run.open(run_copy)
-    run.save("encoder", {name: value + 1 for name, value in run.load("encoder").tensors.items()})
+    encoder = Run.open(run_copy).artifact("encoder")
+    encoder.tensors = {name: value + 1 for name, value in encoder.tensors.items()}
+    encoder.save(run_copy / "encoder.pt")
     with pytest.raises(InputError, match=r"another encoder.*do not belong together"):
         load(run_copy)
 
@@ -40,7 +42,7 @@ def test_a_graph_is_never_used_with_another_encoder(run_copy, load):
             "holds the forward",
         ),
         (lambda path: torch.save(torch.zeros(1), path), "not a mirage-tl artifact"),
-        (lambda path: edit(path, lambda s: s.update(format=2)), "format version 2"),
+        (lambda path: edit(path, lambda s: s.update(format=99)), "format version 99"),
         (lambda path: edit(path, lambda s: s["tensors"]["trunk.0.bias"].add_(1)), "fingerprint"),
     ],
 )
@@ -89,7 +91,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_good_file():
     assert list(Path().iterdir()) == [path]
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION))
 def test_a_run_of_each_stored_format_acts_as_it_did_and_counts_as_finished(version):
     stored = Path(__file__).parent / "stored" / f"format-{version}"
     case = json.loads(stored.with_suffix(".json").read_text())

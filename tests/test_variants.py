@@ -7,13 +7,11 @@ from torchrl.envs import TransformedEnv
 
 import mirage_tl
 from mirage_tl.cli import main
-from mirage_tl.config import EnvConfig
 from mirage_tl.errors import InputError
-from mirage_tl.evaluation.score import evaluate
-from mirage_tl.evaluation.stock import make_stock_env
-from mirage_tl.pipeline import run_pipeline
-from mirage_tl.presets import load_config
-from mirage_tl.runs import Run
+from mirage_tl.evaluation.score import Evaluation
+from mirage_tl.maze.reference import make_reference_env
+from mirage_tl.maze.task import MazeTask
+from mirage_tl.runs.run import Run
 
 LATENTS = ["subgoal_latent", "goal_latent"]
 # For each row, what its actor sees after its state.
@@ -31,33 +29,36 @@ ROWS = {
 
 
 @pytest.fixture(scope="module")
-def train(tmp_path_factory, tiny_command):
-    root = tmp_path_factory.mktemp("variants")
+def common_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("variants")
+
+
+@pytest.fixture
+def train(common_folder, tiny_command, monkeypatch):
+    """Runs in one working folder, so that they share the stages that they have in common."""
+    monkeypatch.chdir(common_folder)
 
     def train(preset, *overrides):
-        config = load_config(preset, [*tiny_command[2:], "policy.steps=256", *overrides])
-        folder = tmp_path_factory.mktemp(preset)
-        run_pipeline(config, folder, root)
-        return folder
+        return mirage_tl.run(preset, *tiny_command[2:], "policy.steps=256", *overrides)
 
     return train
 
 
 def check_act_repeats_the_environments_commands(agent):
-    forces = agent.run.config.policy.sees_contact_forces
+    forces = "contact_forces" in agent.actor.in_keys
     env = mirage_tl.make_env("umaze", 3, backend="mujoco", seed=0, contact_forces=forces)
     env = TransformedEnv(env, agent.make_transforms())
     for state in env.rollout(4, agent.actor).unbind(1):
-        stock = state.numpy()
+        seen = state.numpy()
         if forces:
-            stock["observation"] = np.hstack([stock["observation"], stock["contact_forces"]])
-        np.testing.assert_allclose(agent.act(stock), env.transform.inv(state)["action"], atol=1e-5)
+            seen["observation"] = np.hstack([seen["observation"], seen["contact_forces"]])
+        np.testing.assert_allclose(agent.act(seen), env.transform.inv(state)["action"], atol=1e-5)
 
 
 @pytest.mark.parametrize("recipe", ["tuned", "paper-scaled"])
 @pytest.mark.parametrize("row", ROWS)
 def test_each_row_trains_and_sees_what_its_name_says(train, row, recipe):
-    agent = mirage_tl.load(train(row, f"recipe={recipe}"))
+    agent = mirage_tl.load(folder := train(row, f"recipe={recipe}"))
     raw = (
         ["body_state", "achieved_goal"] if recipe == "tuned" else ["observation", "contact_forces"]
     )
@@ -65,14 +66,17 @@ def test_each_row_trains_and_sees_what_its_name_says(train, row, recipe):
     if recipe == "tuned" and "subgoal" in expected:
         expected.remove("subgoal")  # it is in `body_state`
     assert agent.actor.in_keys == expected
-    for model in ("forward", "inverse"):
-        assert agent.run.has(model) == row.endswith(model)
+    run = Run.open(folder)
+    assert run.has("forward") == row.endswith("forward")
+    assert run.has("inverse") == row.endswith("inverse")
+    assert run.has("graph") == row.endswith(("forward", "inverse"))
+    assert run.has("encoder") == (row != "rs-rg")
     check_act_repeats_the_environments_commands(agent)
 
 
 def test_an_agent_that_sees_contact_forces_needs_the_105_values(train):
     agent = mirage_tl.load(train("rs-rg", "recipe=paper-scaled"))
-    observation = make_stock_env(EnvConfig()).reset(seed=0)[0]
+    observation = make_reference_env(MazeTask()).reset(seed=0)[0]
     moved = observation | {"achieved_goal": observation["achieved_goal"] + 3}
     np.testing.assert_array_equal(agent.act(observation), agent.act(moved))  # it has no position
     with pytest.raises(InputError, match="105 wide, not 27"):
@@ -85,11 +89,12 @@ def test_the_remedies_compose_with_end_to_end_training(train):
     folder = train("ls-lsg-lg-inverse", "planner.source=graph", *options)
     original, agent = Run.open(folder), mirage_tl.load(folder)
     for stage in ("encoder", "forward", "inverse"):
-        before, after = (run.load(stage).tensors for run in (original, agent.run))
+        before, after = (run.tensors(stage) for run in (original, original.final()))
         assert any(not torch.equal(before[name], after[name]) for name in before), stage
-    assert not torch.equal(original.graph().x, agent.run.graph().x)
-    assert torch.equal(mirage_tl.load_graph(folder).x, agent.run.graph().x)
-    assert torch.equal(mirage_tl.transforms.Planner.from_run(folder).x, agent.run.graph().x)
+    latents = agent.planner.graph.x
+    assert not torch.equal(original.get("imagination").x, latents)
+    assert torch.equal(mirage_tl.load_graph(folder).x, latents)
+    assert torch.equal(mirage_tl.transforms.Planner.from_run(folder).graph.x, latents)
     check_act_repeats_the_environments_commands(agent)
 
 
@@ -97,9 +102,7 @@ def test_ppos_gradients_alone_move_the_encoder(train):
     terms = ("contrastive", "forward", "inverse", "reconstruction", "alignment", "position")
     silent = [f"encoder.{term}_weight=0" for term in terms]
     folder = train("ls-lg", *silent, "policy.imitation=0", "policy.end_to_end=true")
-    before, after = (
-        run.load("encoder").tensors for run in (Run.open(folder), mirage_tl.load(folder).run)
-    )
+    before, after = (run.tensors("encoder") for run in (Run.open(folder), Run.open(folder).final()))
     assert not torch.equal(before["trunk.0.weight"], after["trunk.0.weight"])
     assert torch.equal(before["decoder.0.weight"], after["decoder.0.weight"])
 
@@ -109,7 +112,7 @@ def test_fit_and_validate_take_an_end_to_end_policy(train):
     settings = {"state": "latent", "subgoal": "latent", "end_to_end": "true", "steps": 256}
     settings |= {"num_envs": 8, "batch_size": 64}
     common = ["--model", "mirage_tl.models.ppo.PPO", "--trainer.enable_progress_bar=false"]
-    common += [f"--model.config.{key}={value}" for key, value in settings.items()]
+    common += [f"--model.{key}={value}" for key, value in settings.items()]
     assert main(["fit", *common, f"--data.path={folder}"]) == 0
     fitted = "lightning_logs/version_0/run"
     assert mirage_tl.load(fitted).actor.in_keys == ["latent", "subgoal_latent"]
@@ -140,22 +143,25 @@ def test_with_a_view_every_subgoal_is_a_node_and_scores_repeat(train, latents):
     env = TransformedEnv(mirage_tl.make_env(num_envs=64, backend="mujoco"), agent.make_transforms())
     state = env.reset()
     state = env.transform(state.set("desired_goal", state["achieved_goal"] + 0.1))
-    assert (state["subgoal"][:, None] == agent.run.graph().pos).all(-1).any(-1).all()
-    first, second = (evaluate(agent, 2, seed=0)["positions"] for _ in range(2))
+    assert (state["subgoal"][:, None] == agent.planner.graph.pos).all(-1).any(-1).all()
+    first, second = (
+        Evaluation(episodes=2).play(agent, MazeTask(episode_steps=20), 0)["positions"]
+        for _ in range(2)
+    )
     assert torch.equal(first, second)
 
 
 def test_a_read_out_actor_takes_latents_alone_and_leaves_the_decoder_frozen(train):
-    agent = mirage_tl.load(train("umaze-latent-readout"))
+    agent = mirage_tl.load(folder := train("umaze-latent-readout"))
     assert agent.actor.in_keys == ["latent", *LATENTS]
-    policy, encoder = (agent.run.load(stage).tensors for stage in ("policy", "encoder"))
-    assert torch.equal(policy["readout.decoder.0.weight"], encoder["decoder.0.weight"])
+    policy, encoder = (Run.open(folder).tensors(stage) for stage in ("policy", "encoder"))
+    assert torch.equal(policy["decoding.decoder.0.weight"], encoder["decoder.0.weight"])
     check_act_repeats_the_environments_commands(agent)
 
 
 def test_the_controls_keep_the_shipped_policy_unchanged(train):
     folder = train("controls", "explorer.steps=0", "policy.steps=0")
-    ours, shipped = (Run.open(run).load("policy") for run in (folder, "umaze"))
+    ours, shipped = (Run.open(run).artifact("policy") for run in (folder, "umaze"))
     assert (ours.fingerprint, ours.env_steps) == (shipped.fingerprint, 0)
     with pytest.raises(InputError, match="does not have the explorer's inputs"):
         train("controls", "explorer.symmetry=false")

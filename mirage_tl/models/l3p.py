@@ -61,7 +61,7 @@ def _denormals_flushed() -> Iterator[None]:
 
 
 class L3P(OnlinePolicy):
-    """A batch is one episode from each world, and a training step is the updates that it earns.
+    """A batch is one episode from each environment, and a training step is the updates that it earns.
 
     Given an `explorer`, as in a run whose `method` is MIRAGE, that stands in for the actor and is
     not trained: the distances and landmarks are then those of a PPO policy.
@@ -152,10 +152,12 @@ class L3P(OnlinePolicy):
         return sizes | {"random_steps": 0, "random_share": 0.0, "noise": 0.1, "must_stay": False}
 
     def check(self, specs: Specs, method: str, planner_source: str) -> None:
-        if planner_source != "landmarks" and (method, planner_source) != ("l3p", "none"):
+        if method != "l3p" and planner_source != "landmarks":
             raise InputError(
-                "L3P needs planner.source=landmarks or none, and none needs method=l3p"
+                "this run does not use L3P: set method=l3p, or planner.source=landmarks"
             )
+        if planner_source not in ("landmarks", "none"):
+            raise InputError("L3P's actor needs planner.source=landmarks or none")
         if specs.states or not specs.has_position:
             raise InputError(
                 "L3P learns online, from states with a position, so it takes no `data`"

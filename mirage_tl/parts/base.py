@@ -1,7 +1,7 @@
 """A part is made from its settings alone. Its methods then ask for their inputs by name."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
@@ -136,19 +136,32 @@ def call(method: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
     return method(**given)
 
 
-def _holds_a_class(hint: Any) -> bool:
-    is_part = inspect.isclass(hint) and issubclass(hint, Part | nn.Module)
-    return is_part or any(map(_holds_a_class, get_args(hint)))
+def _within(hint: Any) -> Iterator[Any]:
+    """A type, and all the types and literal values within it."""
+    yield hint
+    for each in get_args(hint):
+        yield from _within(each)
+
+
+@cache
+def class_settings(cls: Any) -> dict[str, list[str]]:
+    """The declared settings that can hold a part or a network, with any words that they take too."""
+    hints, found = get_type_hints(cls), {}
+    for field in fields(cls):
+        kinds = list(_within(hints[field.name]))
+        if Any in kinds or any(
+            isinstance(k, type) and issubclass(k, Part | nn.Module) for k in kinds
+        ):
+            found[field.name] = [each for each in kinds if isinstance(each, str)]
+    return found
 
 
 @cache
 def plain_settings(cls: Any) -> type[BaseModel]:
-    """A record of those of a part's declared settings that are not themselves parts or networks."""
+    """A record of a part's other declared settings."""
     hints = get_type_hints(cls, include_extras=True)
     plain: Any = {
-        each.name: (hints[each.name], None)
-        for each in fields(cls)
-        if not _holds_a_class(hints[each.name])
+        f.name: (hints[f.name], None) for f in fields(cls) if f.name not in class_settings(cls)
     }
     config = Record.model_config | {"arbitrary_types_allowed": True, "extra": "ignore"}
     return create_model(cls.__name__, __config__=config, **plain)

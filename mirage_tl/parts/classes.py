@@ -9,7 +9,6 @@ import json
 import re
 from argparse import ArgumentError
 from collections.abc import Iterator
-from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
@@ -19,7 +18,7 @@ from jsonargparse import ArgumentParser, set_parsing_settings
 from torch import nn
 
 from mirage_tl.errors import InputError, suggestion
-from mirage_tl.parts.base import Part, plain_settings
+from mirage_tl.parts.base import Part, class_settings, plain_settings
 from mirage_tl.parts.values import AUTO, validated
 
 Description = dict[str, Any]
@@ -69,6 +68,11 @@ def _parser(cls: type) -> tuple[ArgumentParser, list[str]]:
     return parser, parser.add_class_arguments(cls, fail_untyped=False, sub_configs=False)
 
 
+def _is_word(value: Any) -> bool:
+    """Such as `ogbench-ant`, which cannot name a class."""
+    return isinstance(value, str) and bool(re.fullmatch(r"[a-z][a-z\d_-]*", value))
+
+
 def _parse(cls: Any, description: Description, name: str) -> Any:
     parser, known = _parser(cls)
     settings = {key: each for key, each in description.items() if key != "class_path"}
@@ -76,6 +80,9 @@ def _parse(cls: Any, description: Description, name: str) -> Any:
         hint = suggestion(str(unknown[0]), known) if known else f"{cls.__name__} has none"
         raise InputError(f"unknown setting {name}.{unknown[0]}: {hint}")
     if Part in cls.__mro__:  # first, since its errors are the plainer
+        for key, words in class_settings(cls).items():
+            if words and _is_word(word := settings.get(key)) and word not in words:
+                raise InputError(f"{name}: unknown {key} {word}: {suggestion(str(word), words)}")
         record = validated(plain_settings(cls), settings, f"{name}.")
         settings |= record.model_dump(mode="json", exclude_unset=True, warnings=False)
     try:
@@ -141,9 +148,6 @@ def foreign_classes(value: Any) -> Iterator[str]:
             nested = (each for each in value.values() if isinstance(each, dict))
             yield from foreign_classes([each for each in nested if "class_path" in each])
             return
-        cls = import_class(path)
-        plain = plain_settings(cls).model_fields
-        names = (each.name for each in fields(cls) if each.name not in plain)
-        yield from foreign_classes([value.get(name) for name in names])
-    elif value is not None and not re.fullmatch(r"[a-z-]+", str(value)):  # such as ogbench-ant
+        yield from foreign_classes([value.get(key) for key in class_settings(import_class(path))])
+    elif value is not None and not _is_word(value):
         yield str(value)

@@ -23,7 +23,7 @@ from mirage_tl.maze.bridges import Bridger
 from mirage_tl.maze.clearance import ClearanceGraphBuilder
 from mirage_tl.maze.damage import Damage
 from mirage_tl.maze.multistep import MultiStepModel
-from mirage_tl.maze.robots import ROBOTS, MJCFRobot
+from mirage_tl.maze.robots import MJCFRobot
 from mirage_tl.maze.task import MazeTask
 from mirage_tl.models.base import Model
 from mirage_tl.models.encoder import BaseEncoder, Encoder
@@ -229,8 +229,6 @@ def _with_class(name: str, section: Config) -> Config:
     """The section, with the classes that it leaves unnamed."""
     default = SECTIONS.get(name, (None, None))[1]
     robot = section.get("robot") if name == "env" else None
-    if isinstance(robot, str) and "." not in robot and robot not in (AUTO, *ROBOTS):
-        raise InputError(f"unknown robot {robot}: {suggestion(robot, ROBOTS)}")
     if isinstance(robot, dict):
         if not {"class_path", "gymnasium", "mjcf"} & robot.keys():
             raise InputError("env.robot needs an mjcf file, a gymnasium id or a class_path")

@@ -312,12 +312,13 @@ class Run:
     def inputs(self, name: str, only: Collection[str] | None = None) -> dict[str, Any]:
         """What a stage gets. An optional input that cannot be had is left out."""
         part, inputs = self.part(name), dict[str, Any]()
+        is_acting = only or not part.stored  # it needs all that it was trained with
         for each in self.needs(name):
             if each in part.on_demand:
                 inputs[each] = partial(self.get, each)
             elif only and each not in only:
                 continue
-            elif part.needs()[each] or not self.is_stored(each) or self.ensure(each):
+            elif is_acting or part.needs()[each] or not self.is_stored(each) or self.ensure(each):
                 inputs[each] = self.get(each)
         if name == "encoder" and self.offers("view"):  # it sees positions only as these features
             inputs["specs"] = self.specs.changed(goal=(self.get("view_size"),))

@@ -2,33 +2,48 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from mirage_tl.config import PolicyConfig
+from mirage_tl.envs.robots import Robot
+from mirage_tl.envs.specs import Specs
 from mirage_tl.models.muon import Muon, orthogonalise
-from mirage_tl.models.novelty import Novelty
 from mirage_tl.models.ppo import PPO
+from mirage_tl.models.remedies import Imitation, Novelty
+
+
+def built(**settings):
+    """An actor that sees an `observation` and a `subgoal` of one value each, and gives two."""
+    robot = Robot()
+    robot.specs = Specs(observation=(1,), goal=(1,), action=2)
+    return PPO(frame="world", **settings).initialise(specs=robot.specs, robot=robot)
+
+
+def standing(count):
+    keys = "observation", "subgoal", "advantage", "value_target"
+    return TensorDict({key: torch.zeros(count, 1) for key in keys}, [count])
 
 
 def advantages(ending):
     """Three steps with V(s) = s, reward 1 and γ = λ = 1/2. The second has the `ending` flags."""
-    ppo = PPO(PolicyConfig(gamma=0.5, gae_lambda=0.5), {"body_state": 1, "action": 1})
-    ppo.value = torch.nn.Identity()
+    ppo = built(gamma=0.5, gae_lambda=0.5)
+    ppo.value.forward = lambda observation, subgoal: observation
 
     def row(*values):
         return torch.tensor(values).view(1, 3, 1)
 
     flags = {key: row(False, key in ending, False) for key in ("done", "terminated", "diverged")}
     rollout = {
-        "body_state": row(2.0, 4, 6),
+        "observation": row(2.0, 4, 6),
+        "subgoal": row(0.0, 0, 0),
         "action": row(0.0, 0, 0),
         "action_log_prob": torch.zeros(1, 3),
         "next": {
-            "body_state": row(4.0, 20 if ending else 6, 18),
+            "observation": row(4.0, 20 if ending else 6, 18),
+            "subgoal": row(0.0, 0, 0),
             "reward": row(1.0, 1, 1),
             **flags,
         },
     }
     steps = ppo.with_advantages(TensorDict(rollout, [1, 3]))
-    torch.testing.assert_close(steps["value_target"], steps["advantage"] + steps["body_state"])
+    torch.testing.assert_close(steps["value_target"], steps["advantage"] + steps["observation"])
     return steps["advantage"].flatten().tolist()
 
 
@@ -46,9 +61,8 @@ def test_advantages_by_hand(ending, expected):
 
 
 def test_the_stochastic_actor_is_a_gaussian_around_the_deterministic_one():
-    ppo = PPO(PolicyConfig(noise=0.3), {"body_state": 4, "action": 2})
-    state = TensorDict(body_state=torch.randn(4).expand(4000, -1), batch_size=[4000])
-    mean = ppo.deterministic_actor()(state.copy())["action"]
+    ppo, state = built(noise=0.3), standing(4000) + 1
+    mean = ppo.actor()(state.copy())["action"]
     sampled = ppo.stochastic_actor()(state)
     assert (sampled["action"] - mean).std().item() == pytest.approx(0.3, rel=0.05)
     expected = torch.distributions.Normal(mean, 0.3).log_prob(sampled["action"]).sum(-1)
@@ -80,45 +94,43 @@ def test_muon_agrees_with_torchs_to_bfloat16_precision():
 
 
 def test_imitation_is_the_kl_to_the_teacher_and_fades(monkeypatch):
-    config = PolicyConfig(frame="world", noise=0.5, imitation=3, imitation_share=0.5)
-    ppo = PPO(config, {"observation": 1, "subgoal": 1, "action": 2})
-    steps = TensorDict(
-        {key: torch.zeros(2, 1) for key in ("observation", "subgoal", "advantage", "value_target")},
-        batch_size=[2],
-    )
+    ppo, steps = built(noise=0.5), standing(2)
+    ppo.additions["imitation"] = Imitation(weight=3, share=0.5)
+    ppo.configure_optimizers()
     steps.update({"action": torch.zeros(2, 2), "action_log_prob": torch.zeros(2)})
     steps["taught"] = torch.tensor([[1.0, 0], [1, -1]])  # the actor's mean is 0: KL = 2 and 4
 
     monkeypatch.setattr(PPO, "progress", 0.25)
     assert ppo.minibatch_losses(steps.copy())["loss_imitation"].item() == pytest.approx(3 * 3 / 2)
-    assert ppo.learning_rates == pytest.approx((6e-4, 7e-3 * 4))
+    assert sorted(rate() for rate in ppo.base_rates.values()) == pytest.approx([6e-4, 7e-3 * 4])
     monkeypatch.setattr(PPO, "progress", 0.75)
     assert "loss_imitation" not in ppo.minibatch_losses(steps.copy())
-    assert ppo.learning_rates == pytest.approx((6e-4, 7e-3))
+    assert sorted(rate() for rate in ppo.base_rates.values()) == pytest.approx([6e-4, 7e-3])
 
 
 def test_novelty_is_higher_where_the_predictor_has_not_been():
-    novelty, familiar = Novelty(3), torch.randn(512, 3)
-    novelty.bonus(familiar)
+    def rollout(states):
+        return TensorDict({"next": {"observation": states}}, [len(states)])
+
+    specs = Specs(observation=(3,), goal=(3,), action=1, has_position=False)
+    novelty, familiar = Novelty().build(specs), torch.randn(512, 3)
+    novelty.reward(rollout(familiar))
     optimiser = torch.optim.Adam(novelty.predictor.parameters(), 1e-2)
     for _ in range(150):
         optimiser.zero_grad()
         novelty(familiar).mean().backward()
         optimiser.step()
-    bonus = novelty.bonus(torch.cat([familiar, 4 + torch.randn(8, 3)]))
+    bonus = novelty.reward(rollout(torch.cat([familiar, 4 + torch.randn(8, 3)])))
     assert bonus.std().item() == pytest.approx(1, rel=1e-3)
     assert bonus[512:].mean() > 10 * bonus[:512].mean()
 
 
 def test_learned_noise_gets_a_gradient_and_adam_can_train_alone():
-    config = PolicyConfig(learned_noise=True, noise=1, muon_learning_rate=None)
-    ppo = PPO(config, {"body_state": 4, "action": 2})
+    ppo = built(learned_noise=True, noise=1, muon_learning_rate=None)
     (adam,) = ppo.configure_optimizers()
     assert set(adam.param_groups[0]["params"]) == set(ppo.parameters())
-    steps = TensorDict(
-        body_state=torch.zeros(1, 4), action=torch.tensor([[2.0, 0]]), batch_size=[1]
-    )
+    steps = standing(1).set("action", torch.tensor([[2.0, 0]]))
     steps["action_log_prob"] = torch.distributions.Normal(0, 1).log_prob(steps["action"]).sum(-1)
-    steps.update({"advantage": torch.ones(1, 1), "value_target": torch.zeros(1, 1)})
+    steps["advantage"] = torch.ones(1, 1)
     ppo.minibatch_losses(steps)["loss_objective"].backward()
     assert ppo.log_noise.grad.tolist() == pytest.approx([1 - 2**2, 1])  # -∂ log π / ∂ log σ

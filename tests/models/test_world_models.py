@@ -3,17 +3,15 @@ import torch
 from scipy.stats import norm
 from tensordict import TensorDict
 
-from mirage_tl.config import ForwardConfig, InverseConfig
-from mirage_tl.data.trajectories import load_trajectories
-from mirage_tl.graph.build import graph_from_tensors
+from mirage_tl.envs.specs import Specs
 from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import shortest_paths
 from mirage_tl.models.forward import ForwardModel
-from mirage_tl.models.inverse import InverseModel, masked_mse
+from mirage_tl.models.inverse import InverseModel, PathData, RouteData, masked_mse
 from mirage_tl.models.networks import EnsembleMLP
-from mirage_tl.runs import Run
+from mirage_tl.runs.run import Run
 
-SIZES = {"latent": 2, "action": 2}
+SIZES = {"specs": Specs(observation=(3,), goal=(2,), action=2), "encoder_latent_size": 2}
 
 
 def train(model, draw, steps):
@@ -34,7 +32,7 @@ def test_ensemble_members_are_separate_perceptrons():
 
 @torch.no_grad()
 def test_the_forward_loss_is_equation_5():
-    model = ForwardModel(ForwardConfig(members=2, horizon=3, decay=0.5), SIZES)
+    model = ForwardModel(members=2, horizon=3, decay=0.5).initialise(**SIZES)
     latents, actions = 0.1 * torch.randn(4, 4, 2), torch.randn(4, 3, 2)
     expected, mean = 0, latents[:, 0].expand(2, -1, -1)
     for h in range(3):
@@ -45,7 +43,7 @@ def test_the_forward_loss_is_equation_5():
 
 
 def test_the_forward_model_learns_a_mean_and_a_spread():
-    model = ForwardModel(ForwardConfig(members=2, horizon=1, hidden=[32]), SIZES)
+    model = ForwardModel(members=2, horizon=1, hidden=[32]).initialise(**SIZES)
 
     def draw():
         start, action = torch.rand(256, 1, 2), 2 * torch.rand(256, 1, 2) - 1
@@ -79,7 +77,7 @@ def straight_routes():
 
 
 def test_the_inverse_model_learns_the_waypoints_and_when_they_end():
-    model = InverseModel(InverseConfig(horizon=4, hidden=[64, 64]), SIZES)
+    model = InverseModel(horizon=4, hidden=[64, 64]).initialise(**SIZES)
     train(model, straight_routes, 800)
     start, target = torch.tensor([[0.0, 0]]), torch.tensor([[0.3, 0]])
     expected = torch.tensor([[[0.1, 0], [0.2, 0], [0.3, 0], [0.3, 0]]])
@@ -91,7 +89,7 @@ def test_the_inverse_model_learns_the_waypoints_and_when_they_end():
 
 
 def test_padding_and_unknown_actions_never_reach_the_inverse_loss():
-    model, batch = InverseModel(InverseConfig(horizon=4), SIZES), straight_routes()
+    model, batch = InverseModel(horizon=4).initialise(**SIZES), straight_routes()
     batch["has_action"][:, 0] = False
     before = model.losses(batch)["loss"]
     ignored = (torch.arange(1, 5) > batch["steps"][:, None]) | ~batch["has_action"]
@@ -100,9 +98,8 @@ def test_padding_and_unknown_actions_never_reach_the_inverse_loss():
 
 
 def test_path_batches_are_shortest_paths(tiny_run):
-    run = Run.open(tiny_run)
-    graph = graph_from_tensors(run.load("graph").tensors)
-    batch = InverseModel(InverseConfig(), run.sizes).sampler(run, validation=False)()
+    graph = Run.open(tiny_run).get("graph")
+    batch = PathData(graph).sampler(False, "cpu")()
     route = nearest(batch["positions"], graph.pos)
     weight = torch.full((graph.num_nodes,) * 2, torch.inf).fill_diagonal_(0)
     weight[*graph.edge_index] = graph.edge_weight
@@ -115,8 +112,8 @@ def test_path_batches_are_shortest_paths(tiny_run):
 
 def test_trajectory_batches_are_windows_of_one_episode(tiny_run):
     run = Run.open(tiny_run)
-    data = load_trajectories(run)
-    batch = InverseModel(InverseConfig(source="trajectories"), run.sizes).sampler(run, False)()
+    data = run.get("trajectories")
+    batch = RouteData(data, run.get("encoder")).sampler(False, "cpu")()
     rows = (batch["positions"][:, :, None] == data["achieved_goal"]).all(-1).byte().argmax(-1)
     assert torch.equal(data["episode"][rows[:, 0]], data["episode"][rows[:, -1]])
     assert torch.equal(rows.diff(dim=1), batch["has_action"].long())
