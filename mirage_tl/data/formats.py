@@ -1,39 +1,29 @@
-"""Finding a dataset, and reading Minari's, OGBench's and D4RL's files into arrays."""
+"""Reading arrays, and Minari's, OGBench's and D4RL's files, as they were recorded."""
 
-import re
+import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+import torch
 
 from mirage_tl.errors import InputError
 from mirage_tl.parts.values import MAX_STATES
 
-MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
-_OGBENCH_NAME = re.compile(r"(ant|point|humanoid)maze-[a-z]+-(navigate|stitch|explore)-v0")
-_OGBENCH_FOLDER = "~/.ogbench/data"
-# Flat observations that start with x and y, by their width and that of their actions: the ants'
-# and the point masses'. For each, how many leading values the robot's own observation leaves out.
-_KNOWN_WIDTHS = {(29, 8): 2, (107, 8): 2, (4, 2): 0, (2, 2): 0}
-_LIBRARY_FAULTS = (
-    OSError,
-    ValueError,
-    LookupError,
-    EOFError,
-    AssertionError,
-    TypeError,
-    RuntimeError,
-)
+_FLAGS = ("terminals", "timeouts")
+_KEYS = ("observations", "actions", "positions", "valids", *_FLAGS)
+_MOST_COMPRESSED = 2000  # bytes of arrays for each byte of a file: deflate's limit is 1,032
+_SMALL = 2**28  # bytes of arrays that any file may declare
+_LIBRARY_FAULTS = (OSError, ValueError, LookupError, EOFError, AssertionError, TypeError)
 
 
 @dataclass
 class Recording:
-    """One row a state. `ends` marks the last row of an episode, as far as the file says."""
+    """One row a state, in the source's own types. `ends` flags each episode's last row."""
 
     observation: np.ndarray
     position: np.ndarray | None
@@ -42,162 +32,171 @@ class Recording:
     ends_are_sure: bool = True
 
 
-def locate(source: str | Path) -> Path:
-    """The path of a dataset. A Minari id or an OGBench name is downloaded if need be."""
-    path, name = Path(source).expanduser(), str(source)
-    if path.exists():
-        return path
-    try:
-        if _OGBENCH_NAME.fullmatch(name):
-            return _fetch_ogbench(name)
-        if MINARI_ID.fullmatch(name):
-            return _fetch_minari(name)
-    except (*_LIBRARY_FAULTS, ImportError) as error:
-        raise InputError(f"{source} is no file, and could not be downloaded: {error}") from None
-    raise InputError(f"{source}: no such file or folder, nor is it a Minari id or an OGBench name")
-
-
-def _fetch_ogbench(name: str) -> Path:
-    path = Path(_OGBENCH_FOLDER, f"{name}.npz").expanduser()
-    if not path.is_file():
-        if find_spec("ogbench") is None:
-            raise InputError("that needs OGBench: pip install ogbench")
-        import ogbench
-
-        ogbench.download_datasets([name], _OGBENCH_FOLDER)
-    return path
-
-
-def _fetch_minari(name: str) -> Path:
-    import minari
-    from minari.storage.datasets_root_dir import get_dataset_path
-
-    if not ((path := get_dataset_path(name)) / "data").is_dir():
-        minari.download_dataset(name)
-    return path
-
-
 def read_recording(path: Path) -> Recording:
-    """Raises `InputError` with the cause. The caller names the file."""
-    beside = [path.parent] if path.name in ("main_data.hdf5", "metadata.json") else []
-    minari = [each for each in (path / "data", path, *beside) if (each / "metadata.json").is_file()]
+    """From a path that `locate` gave. An `InputError` has the cause: the caller names the file."""
     try:
-        if minari:
-            return _read_minari(minari[0])
+        if (path / "metadata.json").is_file():
+            return _read_minari(path)
         if path.suffix.lower() == ".npz":
             return _read_ogbench(path)
         if path.suffix.lower() in (".hdf5", ".h5"):
             return _read_d4rl(path)
     except InputError:
         raise
-    except (*_LIBRARY_FAULTS, BadZipFile, zlib.error) as error:
+    except MemoryError as error:
+        raise InputError(f"it does not fit in memory ({error})") from None
+    except (*_LIBRARY_FAULTS, RuntimeError, BadZipFile, zlib.error) as error:
         raise InputError(f"it is truncated or damaged ({error})") from None
     raise InputError("it is not a Minari dataset, a run folder, or a .npz, .hdf5 or .pt file")
 
 
 def _read_ogbench(path: Path) -> Recording:
+    npy, size = np.lib.format, 0
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:  # it refuses pickles
         _require(arrays, "observations")
-        with arrays.zip.open("observations.npy") as member:  # type: ignore[union-attr]
-            first = np.lib.format.read_magic(member) == (1, 0)
-            header = (
-                np.lib.format.read_array_header_1_0
-                if first
-                else np.lib.format.read_array_header_2_0
-            )
-            _check_shape("observations", header(member)[0])
+        for name in filter(arrays.__contains__, _KEYS):
+            with arrays.zip.open(f"{name}.npy") as member:  # type: ignore[union-attr]
+                is_first = npy.read_magic(member) == (1, 0)
+                header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+                shape, _, dtype = header(member)
+            size += math.prod(shape) * dtype.itemsize
+        _check_declared(size, path)
         return from_arrays(arrays)
 
 
 def _read_d4rl(path: Path) -> Recording:
     import h5py
 
-    with h5py.File(path, "r") as file:
-        _require(file, "observations")
-        _check_shape("observations", getattr(file["observations"], "shape", ()))
-        return from_arrays(file, ends_are_sure=False)
+    with h5py.File(path) as file:
+        _check_hdf5(file, path)
+        if "episode_0" in file:
+            raise InputError(
+                "it is a Minari dataset with no metadata.json, as Minari 0.4 and earlier wrote "
+                "them: download its newer version, or record it again"
+            )
+        recording = from_arrays(file)
+    recording.ends_are_sure = False
+    return recording
 
 
-def from_arrays(arrays: Mapping[str, Any], ends_are_sure: bool = True) -> Recording:
-    """From `observations` and any of `actions`, `positions`, `terminals` and `timeouts`."""
-    _require(arrays, "observations")
-    states = _table("observations", arrays["observations"], any_shape=True)
-    action = _table("actions", arrays["actions"], len(states)) if "actions" in arrays else None
-    ends = np.zeros(len(states), dtype=bool)
-    for name in filter(arrays.__contains__, ("terminals", "timeouts")):
-        ends |= _table(name, np.reshape(arrays[name], (-1, 1)), len(states))[:, 0] != 0
-    if "positions" in arrays:
-        position = _table("positions", arrays["positions"], len(states))
-        return Recording(states, position, action, ends, ends_are_sure)
-    return Recording(*_split_state(states, action), action, ends, ends_are_sure)
+def _check_hdf5(file: Any, path: Path) -> None:
+    """Refuses a file whose arrays lie in other files, or that cannot hold what it declares."""
+    from h5py import h5d, h5l, h5o
+
+    links: dict[bytes, int] = {}
+    file.id.links.visit(lambda name, link: links.update({name: link.type}), info=True)
+    size = 0
+    for name, kind in links.items():
+        is_outside = kind not in (h5l.TYPE_HARD, h5l.TYPE_SOFT)
+        if kind == h5l.TYPE_HARD and isinstance(array := h5o.open(file.id, name), h5d.DatasetID):
+            storage = array.get_create_plist()
+            is_outside = storage.get_external_count() or storage.get_layout() == h5d.VIRTUAL
+            size += math.prod(array.shape or ()) * array.get_type().get_size()
+        if is_outside:
+            raise InputError(
+                f"{name.decode(errors='replace')} is stored in another file, and a dataset may "
+                "read nothing outside itself"
+            )
+    _check_declared(size, path)
 
 
-def _split_state(states: np.ndarray, action: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """The observation, and the position if the widths are those of a known robot."""
-    for (width, actions), skipped in _KNOWN_WIDTHS.items():
-        if states.shape[1:] == (width,) and (action is None or action.shape[1] == actions):
-            return states[:, skipped:], states[:, :2]
-    return states, None
+def _check_declared(size: int, path: Path) -> None:
+    if size > max(_SMALL, _MOST_COMPRESSED * (held := path.stat().st_size)):
+        raise InputError(f"it declares {size:,} bytes of arrays, but has only {held:,} bytes")
 
 
 def _read_minari(folder: Path) -> Recording:
+    import h5py
     from minari.dataset.minari_storage import MinariStorage
 
     # Without its spaces, Minari would import and run the environment that the file names.
     metadata = MinariStorage.read_raw_metadata(folder)
     _require(metadata, "observation_space", "action_space", "total_episodes", "total_steps")
     _check_shape("the episodes", (metadata["total_steps"], 1))
+    if (path := folder / "main_data.hdf5").exists():
+        with h5py.File(path) as file:
+            _check_hdf5(file, path)
     try:
         storage = MinariStorage.read(folder)
     except ImportError as error:  # its message says which extra reads this storage format
         raise InputError(str(error)) from None
-    episodes = [_episode(each) for each in storage.get_episodes(range(metadata["total_episodes"]))]
-    observation, position, action = (
-        None if parts[0] is None else np.concatenate(parts) for parts in zip(*episodes, strict=True)
-    )
-    assert observation is not None
-    ends = np.zeros(len(observation), dtype=bool)
-    ends[np.cumsum([len(rows) for rows, *_ in episodes]) - 1] = True
-    return Recording(observation, position, action, ends)
+    episodes = []
+    for episode in storage.get_episodes(range(metadata["total_episodes"])):
+        try:
+            episodes.append(from_arrays(episode))
+        except InputError as error:
+            raise InputError(f"episode {episode['id']}: {error}") from None
+    columns = zip(*((e.observation, e.position, e.action, e.ends) for e in episodes), strict=True)
+    joined: list[Any] = [None if each[0] is None else np.concatenate(each) for each in columns]
+    return Recording(*joined)
 
 
-def _episode(episode: dict[str, Any]) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-    """T actions come with T + 1 observations or, in some early datasets, with T."""
-    seen, where = episode["observations"], f"episode {episode['id']}'s"
-    action, position = _table(f"{where} actions", episode["actions"]), None
-    if isinstance(seen, dict):
+def from_arrays(arrays: Mapping[str, Any]) -> Recording:
+    """From the arrays that `mirage_tl.load_dataset` describes."""
+    _require(arrays, "observations")
+    seen, positions = arrays["observations"], arrays.get("positions", None)
+    if isinstance(seen, Mapping):
         _require(seen, "observation")
-        observation = _table(f"{where} observation", seen["observation"], any_shape=True)
-        if "achieved_goal" in seen:
-            position = _table(f"{where} achieved_goal", seen["achieved_goal"], len(observation))
-    else:
-        states = _table(f"{where} observations", seen, any_shape=True)
-        observation, position = _split_state(states, action)
-    if (missing := len(observation) - len(action)) not in (0, 1):
-        raise InputError(f"{where} {len(action)} actions come with {len(observation)} observations")
-    return observation, position, np.pad(action, ((0, missing), (0, 0)))
+        seen, positions = seen["observation"], seen.get("achieved_goal", positions)
+    states = _table("observations", seen, any_shape=True)
+    position = None if positions is None else _table("positions", positions)
+    steps = {
+        name: _table(name, values)
+        for name in ("actions", "valids", *_FLAGS)
+        if (values := arrays.get(name, None)) is not None
+    }
+    count = len(next(iter(steps.values()), states))
+    flags = [steps[name].any(axis=1) for name in _FLAGS if name in steps]
+    if "valids" in steps:  # OGBench's compact form, whose `terminals` flag two rows
+        flags = [~steps["valids"].all(axis=1)]
+    if len({count, *map(len, flags)}) > 1:
+        lengths = ", ".join(f"{name} have {len(rows)} rows" for name, rows in steps.items())
+        raise InputError(f"{lengths}, and the observations have {len(states)}")
+    ends, action = np.any([np.arange(count) == count - 1, *flags], axis=0), steps.get("actions")
+    if len(states) == count + ends.sum():  # each episode has its last state too
+        after = ends.nonzero()[0] + 1
+        ends = np.insert(np.zeros_like(ends), after, True)
+        action = None if action is None else np.insert(action, after, 0, axis=0)
+    for name, rows in ((next(iter(steps), ""), ends), ("positions", position)):
+        if rows is not None and len(rows) != len(states):
+            raise InputError(f"{name} have {len(rows)} rows, but observations have {len(states)}")
+    is_d4rl = any(str(key).startswith("infos/") for key in arrays.keys())  # noqa: SIM118
+    return Recording(states, position, action, ends, bool(flags) and not is_d4rl)
 
 
 def _require(mapping: Any, *keys: str) -> None:
     if missing := [key for key in keys if key not in mapping]:
-        raise InputError(f"it lacks {missing[0]!r}: it has {', '.join(mapping) or 'nothing'}")
+        present = ", ".join(map(str, mapping.keys())) or "nothing"
+        raise InputError(f"it lacks {missing[0]!r}: it has {present}")
 
 
 def _check_shape(name: str, shape: tuple[int, ...], any_shape: bool = True) -> None:
-    if len(shape) < 2 or (len(shape) > 2 and not any_shape) or not all(shape):
+    if not shape or (len(shape) > 2 and not any_shape) or not all(shape):
         raise InputError(f"{name} must be rows of numbers, not of the shape {shape}")
     if shape[0] > MAX_STATES:
         raise InputError(f"{name} have {shape[0]} rows, and the limit is {MAX_STATES}")
 
 
-def _table(name: str, values: Any, rows: int | None = None, any_shape: bool = False) -> np.ndarray:
-    """Rows of float32, or of `any_shape`. Images stay as bytes."""
-    _check_shape(name, np.shape(values), any_shape)
-    table = np.asarray(values)
-    if table.dtype != np.uint8 or table.ndim == 2:
-        table = table.astype(np.float32, copy=False)
-    if rows is not None and len(table) != rows:
-        raise InputError(f"{name} have {len(table)} rows, but the observations have {rows}")
-    if not (finite := np.isfinite(table).reshape(len(table), -1).all(axis=1)).all():
-        raise InputError(f"{name}: NaN or infinity in row {finite.argmin()}")
-    return table
+def _array(values: Any) -> np.ndarray:
+    if isinstance(values, list | tuple) and values and torch.is_tensor(values[0]):
+        values = torch.stack(values)
+    if torch.is_tensor(values):
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    return np.asarray(values)
+
+
+def _table(name: str, values: Any, any_shape: bool = False) -> np.ndarray:
+    """[rows, width] finite numbers, or rows of `any_shape`. One number a row is a column."""
+    try:
+        table = _array(values)
+    except (ValueError, TypeError, RuntimeError):
+        raise InputError(f"{name} must be rows of numbers, all of one shape") from None
+    if table.dtype.kind not in "biuf":
+        raise InputError(f"{name} must be real numbers, not {table.dtype}")
+    _check_shape(name, table.shape, any_shape)
+    if table.dtype.kind == "f":
+        largest = np.finfo(np.float32).max
+        if not -largest <= table.min() <= table.max() <= largest:
+            row = (np.abs(table) <= largest).reshape(len(table), -1).all(axis=1).argmin()
+            raise InputError(f"{name}: NaN or infinity in row {row}")
+    return table[:, None] if table.ndim == 1 else table

@@ -17,10 +17,12 @@ _PLAIN_ITERATIONS = 3  # the last, which stop at the means
 
 def nearest(points: Tensor, centroids: Tensor) -> Tensor:
     """Eq. 4: the index of the nearest centroid to each of [..., d] points."""
-    # argmin |z - c|² = argmin |c|²/2 - z·c
-    half_norms = centroids.square().sum(-1) / 2
+    # argmin |z - c|² = argmin |c|²/2 - z·c. Far from the origin, those two terms would cancel.
+    origin = centroids.mean(0)
+    centred = (centroids - origin).float()
+    half_norms = centred.square().sum(-1) / 2
     found = in_blocks(
-        lambda block: _argmin(torch.addmm(half_norms, block, centroids.T, alpha=-1)),
+        lambda z: _argmin(torch.addmm(half_norms, (z - origin).float(), centred.T, alpha=-1)),
         points.flatten(end_dim=-2),
         (_CPU_BLOCK if points.is_cpu else _GPU_BLOCK) // len(centroids),
     )
@@ -37,8 +39,11 @@ def _argmin(rows: Tensor) -> Tensor:
 def cluster_means(values: Tensor, cluster: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
     """Each cluster's mean of [n, d] values (zero if it is empty), and its size."""
     sizes = torch.bincount(cluster, minlength=clusters)
-    sums = values.new_zeros(clusters, values.shape[1]).index_add_(0, cluster, values)
-    return sums / sizes.clamp(min=1)[:, None], sizes
+    sums = values.new_zeros(clusters, values.shape[1], dtype=torch.float64)
+    rows = 1 + _CPU_BLOCK // values.shape[1]
+    for block, members in zip(values.split(rows), cluster.split(rows), strict=True):
+        sums.index_add_(0, members, block.double())
+    return (sums / sizes.clamp(min=1)[:, None]).to(values.dtype), sizes
 
 
 def kmeans(points: Tensor, clusters: int, iterations: int, start: Tensor | None = None) -> Tensor:
@@ -49,13 +54,15 @@ def kmeans(points: Tensor, clusters: int, iterations: int, start: Tensor | None 
     """
     most = max(_ALWAYS_USED, _PLENTY * clusters)
     points = points[torch.randperm(len(points), device=points.device)[:most]]
-    centroids = _spread_out_points(points, clusters) if start is None else start
+    origin = points.mean(0)
+    points = (points - origin).float()
+    centroids = _spread_out_points(points, clusters) if start is None else (start - origin).float()
     for left in reversed(range(iterations)):
         sample = points[: max(_FEW * clusters, len(points) >> left // _DOUBLE_EVERY)]
         means, sizes = cluster_means(sample, nearest(sample, centroids), clusters)
         moved = centroids.lerp(means, _OVERSHOOT if left >= _PLAIN_ITERATIONS else 1.0)
         centroids = torch.where(sizes[:, None] > 0, moved, centroids)
-    return centroids
+    return centroids + origin
 
 
 def _spread_out_points(shuffled: Tensor, count: int) -> Tensor:

@@ -73,7 +73,10 @@ class BaseEncoder(Model):
     def build_trunk(self, specs: Specs, inputs: tuple[int, ...]) -> None:
         """Makes `standardise`, for flat states, and the `trunk` from such inputs to latents."""
         # No limit: clipping would give all positions beyond it one latent.
-        self.standardise = Normaliser(math.prod(specs.state), limit=torch.inf)
+        epsilon = 0.0 if specs.recorded_elsewhere else 1e-4  # which suits a simulator's units only
+        self.standardise = Normaliser(math.prod(specs.state), torch.inf, epsilon)
+        if specs.dtype == "float64":  # states lie far from their origin
+            self.standardise.mean = self.standardise.mean.double()
         if self.backbone is None:
             self.trunk = mlp(math.prod(inputs), self.hidden, self.latent_size)
         else:
@@ -81,17 +84,22 @@ class BaseEncoder(Model):
         self._trunk_shape = inputs if self.backbone else (math.prod(inputs),)
 
     def prepare(self, trajectories: TensorDict) -> None:
-        rows = max(1, _SUMMED_AT_ONCE // math.prod(self.specs.state))
-        if hasattr(self, "standardise"):  # a subclass may build other networks
-            for block in split(trajectories, validation=False).split(rows):
-                self.standardise.update(states_of(block).flatten(1), pooled=False)
+        if not hasattr(self, "standardise"):  # a subclass may build other networks
+            return
+        # Moments about a state of the data do not cancel, wherever its origin is.
+        origin = states_of(trajectories[:1]).flatten().double()
+        rows = max(1, _SUMMED_AT_ONCE // len(origin))
+        for block in split(trajectories, validation=False).split(rows):
+            self.standardise.update(states_of(block).flatten(1) - origin, pooled=False)
+        self.standardise.mean += origin.to(self.standardise.mean)
 
     def datamodule(self, trajectories: TensorDict) -> PairData:
         return PairData(trajectories, self.batch_size, self.window, batches=self.steps)
 
     def standardised(self, state: Tensor) -> Tensor:
         """[..., values], from [..., *state]."""
-        return self.standardise(state.flatten(-len(self.specs.state)))
+        values = self.standardise(state.flatten(-len(self.specs.state)))
+        return values.to(self.standardise.scale.dtype)
 
     def through_trunk(self, inputs: Tensor) -> Tensor:
         """[..., latent], from flat inputs. The trunk gets one batch of them in their own shape."""
@@ -119,14 +127,12 @@ class BaseEncoder(Model):
         observation = inputs["observation"][..., : self.specs.observation[-1]]
         if not self.specs.has_position:
             return observation
-        return states_of(
-            {"observation": observation, "achieved_goal": inputs["achieved_goal"]}
-        ).float()
+        return states_of({"observation": observation, "achieved_goal": inputs["achieved_goal"]})
 
     def encode_task(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """[..., 3, latent]: the state, the goal that it achieves, and the goal that is desired."""
         latent, position = self.encode(self._state(inputs)), inputs.get("achieved_goal", None)
-        achieved = latent if position is None else self.encode_goal(position.float())
+        achieved = latent if position is None else self.encode_goal(position)
         return torch.stack([latent, achieved, self.encode_goal(inputs["desired_goal"])], dim=-2)
 
     @torch.no_grad()
@@ -204,7 +210,7 @@ class Encoder(BaseEncoder):
         if not self._position:
             return super().encode_task(inputs)
         state = self._state(inputs)  # all three in one pass
-        goal = F.pad(inputs["desired_goal"].float(), (state.shape[-1] - self._position, 0))
+        goal = F.pad(inputs["desired_goal"], (state.shape[-1] - self._position, 0))
         masked = torch.arange(3, device=state.device)[:, None] > 0
         return self(torch.stack([state, state, goal], dim=-2), masked)
 

@@ -9,6 +9,10 @@ from tensordict.nn import InteractionType, TensorDictModuleBase
 from torch import Tensor, distributed, nn
 from torchrl.modules import IndependentNormal, ProbabilisticActor
 
+from mirage_tl.errors import InputError
+
+_CONSTANT = 1e-14  # the variance below which a value's changes are rounding errors
+
 
 class Gate(nn.Module):
     """SiLU(a) · b, for the two halves of its input."""
@@ -40,8 +44,14 @@ def with_head(backbone: nn.Module, shape: Sequence[int], outputs: int) -> nn.Seq
 
     One pass measures the features, and gives any lazy layers their sizes.
     """
-    with torch.no_grad():
-        features = backbone.eval()(torch.zeros(2, *shape))
+    wanted = f"a network must map [batch, {', '.join(map(str, shape))}] inputs to [batch, features]"
+    try:
+        with torch.no_grad():
+            features = backbone.eval()(torch.zeros(2, *shape))
+    except RuntimeError as error:
+        raise InputError(f"{wanted}: {error}") from None
+    if features.ndim != 2:
+        raise InputError(f"{wanted}, not to {list(features.shape)}: end it with nn.Flatten()")
     return nn.Sequential(backbone.train(), nn.Linear(features.shape[-1], outputs))
 
 
@@ -69,7 +79,7 @@ class FourierFeatures(nn.Module):
         self.register_buffer("phases", 2 * math.pi * torch.rand(count))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x @ self.wave_numbers + self.phases).sin()
+        return (x @ self.wave_numbers.to(x.dtype) + self.phases).sin().to(self.phases.dtype)
 
 
 class EnsembleMLP(nn.Module):
@@ -90,15 +100,21 @@ class EnsembleMLP(nn.Module):
 
 
 class Normaliser(nn.Module):
-    """Standardises by the mean and variance of all that `update` has seen."""
+    """Standardises by the mean and variance of all that `update` has seen.
+
+    Args:
+        size: The number of values.
+        limit: Results are clipped to this many deviations.
+        epsilon: Added to each variance. With 0, the values' units make no difference.
+    """
 
     moments: Tensor
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, size: int, limit: float = 10.0) -> None:
+    def __init__(self, size: int, limit: float = 10.0, epsilon: float = 1e-4) -> None:
         super().__init__()
-        self.limit = limit
+        self.limit, self.epsilon = limit, epsilon
         self.register_buffer("moments", torch.zeros(3, size, dtype=torch.float64))  # Σ1, Σx, Σx²
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
@@ -113,7 +129,8 @@ class Normaliser(nn.Module):
         self.moments += moments
         _, mean, mean_square = self.moments / self.moments[0]
         self.mean.copy_(mean)
-        self.scale.copy_((mean_square - mean**2 + 1e-4).rsqrt())
+        variance = mean_square - mean**2 + self.epsilon
+        self.scale.copy_(variance.rsqrt().where(variance > _CONSTANT, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         x = (x - self.mean) * self.scale

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from tensordict import TensorDict
 from torch import Tensor
 from torch_geometric.data import Data
 from torchrl.envs import EnvBase
 
 from mirage_tl.agent import Agent
-from mirage_tl.envs.specs import Specs
+from mirage_tl.blocks import in_blocks
 from mirage_tl.envs.task import Task
 from mirage_tl.errors import InputError
 from mirage_tl.graph.metric import Euclidean, LatentDistance, Metric
@@ -25,9 +27,11 @@ from mirage_tl.runs.config import completed_section, load_config
 from mirage_tl.runs.pipeline import run_pipeline
 from mirage_tl.runs.run import Run
 from mirage_tl.runs.training import TRAINER_DEFAULTS
-from mirage_tl.runs.trajectories import GivenData, Source, load_dataset
+from mirage_tl.runs.trajectories import Dataset, GivenData, Source, load_dataset
 
 __all__ = ["Agent", "load_dataset"]
+
+_ENCODED_AT_ONCE = 2**19  # values of observations
 
 
 def load(source: str | Path, device: torch.device | str = "cpu", trust: bool = False) -> Agent:
@@ -82,22 +86,35 @@ def default_device(backend: str | None) -> str:
     return "cuda" if backend in (None, "warp") and torch.cuda.is_available() else "cpu"
 
 
-class _Wrapped(BaseEncoder):
-    """A function from states to latents, as an encoder."""
+class _Wrapped:
+    """A function from observations to latents, as far as a graph needs an encoder."""
 
-    function: Any = None
+    def __init__(self, function: Callable[[Tensor], Any], observations: Tensor) -> None:
+        self.function, self.observations = function, observations
 
-    def build(self, specs: Specs) -> None:
-        """It has no networks of its own."""
+    @torch.no_grad()
+    def encode_rows(self, trajectories: TensorDict, as_goals: bool = False) -> Tensor:
+        rows = 1 + _ENCODED_AT_ONCE // self.observations[0].numel()
+        return in_blocks(self._encode, self.observations, rows)
 
-    def encode(self, state: Tensor) -> Tensor:
-        return self.function(state)
+    def _encode(self, observations: Tensor) -> Tensor:
+        latents = torch.as_tensor(self.function(observations.clone())).float().cpu()
+        if latents.ndim != 2 or len(latents) != len(observations) or not latents.isfinite().all():
+            raise InputError(
+                f"the encoder must give finite [rows, latent] values: for {len(observations)} rows "
+                f"it gave the shape {list(latents.shape)}"
+            )
+        return latents
 
 
 def build_graph(
     data: Source,
-    encoder: BaseEncoder | Callable[[Tensor], Tensor] | None = None,
+    encoder: BaseEncoder | Callable[[Tensor], Any] | None = None,
     metric: Metric | None = None,
+    *,
+    position: Sequence[int] | None = None,
+    thin: bool = True,
+    seed: int = 0,
     **settings: Any,
 ) -> Data:
     """The observed graph of a dataset, with no run folder and no simulator.
@@ -105,26 +122,42 @@ def build_graph(
     Args:
         data: What `load_dataset` takes or gives.
         encoder: One that has no sizes yet is trained in place, as the default one is. One that has
-            is used as it is, and so is any function from [rows, *state] values to latents.
+            is used as it is. So is any function to [rows, latent] values from the data's own
+            observations, each followed by its position if the data keeps that apart.
         metric: By default Euclidean if the data has positions, and else between latents.
+        position: As for `load_dataset`.
+        thin: Drop most stretches that go nowhere in crowded places. A function gets every row.
+        seed: For training and clustering. The caller's random state is left as it was.
         settings: Those of a run's `graph` section, such as `nodes`.
     """
-    reader = GivenData(source=data)
-    trajectories, specs = reader.build(MazeTask(maze=None), Damage(), seed=0), reader.specs
-    if not isinstance(model := encoder or Encoder(), BaseEncoder):
-        model = _Wrapped(function=encoder).initialise(specs=specs, trajectories=trajectories)
-        settings = {"latents": "full"} | settings
+    model: Any = Encoder() if encoder is None else encoder
+    is_function = not isinstance(model, BaseEncoder)
+    settings = ({"latents": "full"} if is_function else {}) | settings
     builder = make({"class_path": class_path(ClearanceGraphBuilder), **settings}, Part, "graph")
-    if not model.is_built:
-        model.initialise(specs=specs, trajectories=trajectories)
-        quiet: Any = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        Trainer(**TRAINER_DEFAULTS | quiet, limit_val_batches=0).fit(
-            model, model.datamodule(trajectories)
-        )
+    reader = GivenData(source=data)
+    dataset = Dataset(position=position, thin=thin and not is_function)
+    trajectories, specs = reader.build(MazeTask(maze=None), Damage(), seed, dataset), reader.specs
+    builder.resolve(builder.defaults(specs))
     metric = metric or (Euclidean() if specs.has_position else LatentDistance())
-    return builder.resolve(builder.defaults(specs)).build(
-        trajectories, model.eval(), metric, model.device
-    )
+    with isolate_rng():
+        torch.manual_seed(seed)
+        if is_function:
+            model = _Wrapped(model, load_dataset(data, position=())["observation"])
+        elif not model.is_built:
+            model.initialise(specs=specs, trajectories=trajectories)
+            quiet: Any = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
+            quiet["enable_progress_bar"] = False
+            Trainer(**TRAINER_DEFAULTS | quiet).fit(model, model.datamodule(trajectories))
+            model.check_finite()
+        elif model.specs.state != specs.state:
+            raise InputError(
+                f"the encoder takes states of the shape {model.specs.state}, "
+                f"and the data has {specs.state}"
+            )
+        torch.manual_seed(seed)  # the same graph, whether or not the encoder was trained just now
+        if is_function:
+            return builder.build(trajectories, model, metric)
+        return builder.build(trajectories, model.eval(), metric, model.device)
 
 
 def run(
@@ -146,7 +179,7 @@ def run(
             may be arrays, and `trainer` may hold loggers and callbacks.
     """
     given = {name: each for name, each in sections.items() if isinstance(each, Part)}
-    if not isinstance(sections.get("data", ""), str | Path):
+    if not isinstance(sections.get("data", ""), str | Path | None):
         given["data"], sections["data"] = sections["data"], "(arrays)"
     flags = dict(sections.get("trainer", {}))
     live = {

@@ -1,6 +1,6 @@
 """The two stages that can give a run its trajectories: collecting them, and reading them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,16 @@ from tensordict import TensorDict
 from tqdm import tqdm
 
 from mirage_tl.data.datasets import evened, read_dataset
-from mirage_tl.data.formats import locate
+from mirage_tl.data.downloads import locate
 from mirage_tl.data.rollouts import take, transitions
 from mirage_tl.data.trajectories import STATE, from_rollout
 from mirage_tl.envs.specs import SERIAL_ENVS, Specs
 from mirage_tl.envs.task import Task
 from mirage_tl.errors import InputError
-from mirage_tl.files import file_digest
+from mirage_tl.files import file_digest, refuse_outward_links
 from mirage_tl.maze.damage import Damage
 from mirage_tl.models.ppo import Explorer
-from mirage_tl.parts.base import Stage
+from mirage_tl.parts.base import Part, Stage
 from mirage_tl.parts.values import AUTO, MAX_STATES, Auto, Count, NumEnvs, Weight
 from mirage_tl.runs.artifacts import Artifact, fingerprint
 
@@ -82,6 +82,16 @@ class Collect(Stage):
         return damage(from_rollout(rollout), getattr(task, "layout", None), seed)
 
 
+class Dataset(Part):
+    """How the dataset that `data` names is read."""
+
+    position: tuple[int, ...] | None = None
+    """The columns of an observation that are a position, or [] for none. By default there is one
+    only if the data keeps it apart, or has a known robot's widths."""
+    thin: bool = True
+    """Drop most stretches that go nowhere in crowded places, if another program recorded them."""
+
+
 class GivenData(Stage):
     """The dataset that `data` names, checked against the task. It takes no step in a simulator."""
 
@@ -91,15 +101,20 @@ class GivenData(Stage):
     def contents(self) -> str:
         if isinstance(self.source, Mapping) or own_file(self.source):
             return fingerprint(load_dataset(self.source).to_dict())
-        path = locate(self.source)
-        return file_digest(path.parent if path.name == "metadata.json" else path)
+        return file_digest(locate(self.source))
 
-    def build(self, task: Task, damage: Damage, seed: int) -> TensorDict:
+    def build(
+        self, task: Task, damage: Damage, seed: int, dataset: Dataset | None = None
+    ) -> TensorDict:
         """The trajectories. What they say about the task is left in `specs`."""
+        dataset = dataset or Dataset()
+        data = load_dataset(self.source, dataset.position)
+        if getattr(task, "maze", "") is not None:  # an environment's states are single precision
+            data = data.apply(lambda rows: rows.float() if rows.is_floating_point() else rows)
         name = "the data" if isinstance(self.source, Mapping) else str(self.source)
-        data, specs = task.adopt(load_dataset(self.source), name)
+        data, specs = task.adopt(data, name)
         is_foreign = isinstance(self.source, Mapping) or not own_file(self.source)
-        if is_foreign and specs.has_position:
+        if dataset.thin and is_foreign and specs.has_position:
             data = evened(data, task.make_robot().cell_size)
         data = damage(data, getattr(task, "layout", None), seed)
         facts = {"states": len(data), "has_actions": bool(data["action"].any())}
@@ -111,24 +126,43 @@ def own_file(source: str | Path) -> Path | None:
     """The `trajectories.pt` that a path names or holds, if it is ours."""
     path = Path(source).expanduser()
     if (path / "config.yaml").is_file():
+        refuse_outward_links(path)
         return path / "trajectories.pt"
     return path if path.suffix == ".pt" else None
 
 
-def load_dataset(source: Source) -> TensorDict:
-    """Trajectories, with one row a state.
+def load_dataset(source: Source, position: Sequence[int] | None = None) -> TensorDict:
+    """Trajectories, with one row a state. They may share memory with given arrays.
 
     Args:
         source: A Minari id or folder, an OGBench name or `.npz`, a D4RL `.hdf5`, a run folder or
-            its `trajectories.pt`. Or arrays: `observations`, and any of `actions`, `terminals`
-            (true at an episode's last row), `timeouts` and `positions`.
+            its `trajectories.pt`. Or arrays, tensors or lists: `observations`, which may be a goal
+            dictionary, and any of `actions`, `positions`, `terminals` and `timeouts`. The last two
+            flag an episode's last row. Each episode may have one more observation than steps.
+        position: The columns of an observation that are a position, or `()` for none. Where the
+            data keeps a position apart, it counts as the last columns. By default there is one only
+            if the data keeps it apart, or has the widths of an ant or a point mass.
 
     Returns:
         `observation` and `episode`, with `action` if the data has any, and `achieved_goal` if it
-        says which values are a position.
+        has a position. Values are float32, but images stay bytes, and states stay float64 if they
+        lie too far from their origin for float32.
     """
-    if isinstance(source, TensorDict) and "episode" in source:
-        return source.copy()
-    if isinstance(source, Mapping) or not (path := own_file(source)):
-        return read_dataset(source)
-    return TensorDict(Artifact.load(path, "trajectories").tensors).auto_batch_size_(1)
+    if not isinstance(source, str | Path | Mapping):
+        raise InputError(f"data is a path, a name or a dictionary, not a {type(source).__name__}")
+    if not (position is None or isinstance(position, Sequence)):
+        raise InputError(f"position is a list of columns, such as [0, 1], not {position!r}")
+    if not isinstance(source, Mapping) and (path := own_file(source)):
+        source = TensorDict(Artifact.load(path, "trajectories").tensors).auto_batch_size_(1)
+    if not (isinstance(source, Mapping) and "episode" in source and "observation" in source):
+        return read_dataset(source, position)
+    others = dict(source)
+    episode = torch.as_tensor(others.pop("episode"))
+    arrays = {
+        "observations": others.pop("observation"),
+        "positions": others.pop("achieved_goal", None),
+        "actions": others.pop("action", None),
+        "terminals": episode.diff(append=episode[-1:] + 1) != 0,
+    }
+    has_none = position is None and arrays["positions"] is None
+    return read_dataset(arrays, () if has_none else position).update(others)

@@ -4,20 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from mirage_tl import make_env
-from mirage_tl.data.trajectories import (
-    WindowSampler,
-    from_rollout,
-    load_trajectories,
-    split,
-    steps_left,
-)
+from mirage_tl import load_dataset, make_env
+from mirage_tl.data.trajectories import WindowSampler, from_rollout, split, steps_left
 from mirage_tl.errors import InputError
-from mirage_tl.runs import Run
 
 
 def test_a_rollout_is_cut_at_ends_and_loses_its_diverged_steps():
-    # World 0 finishes at its second step. World 1 diverges at its third.
+    # Environment 0 finishes at its second step, and 1 diverges at its third.
     def values(rows):
         return torch.tensor(rows)[..., None]
 
@@ -70,7 +63,7 @@ def test_whole_episodes_are_held_out():
 
 
 def test_explored_actions_replay_on_the_exact_physics(tiny_run):
-    data = load_trajectories(Run.open(tiny_run))
+    data = load_dataset(tiny_run)
     rows = WindowSampler(data["episode"], 1).starts(64)
     env = make_env("umaze", 64, backend="mujoco")
     state = env.reset()

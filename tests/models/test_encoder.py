@@ -5,13 +5,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tensordict import TensorDict
+from torch import nn
 
-from mirage_tl.config import EncoderConfig
+from mirage_tl.envs.specs import Specs
+from mirage_tl.errors import InputError
 from mirage_tl.models.encoder import Encoder, info_nce, linear_probe
 from mirage_tl.models.networks import Normaliser
 
-SIZES = {"observation": 3, "goal": 2, "action": 2}
+SPECS = Specs(observation=(3,), goal=(2,), action=2)
 SHOWN, MASKED = torch.tensor(False), torch.tensor(True)
+
+
+def built(specs=SPECS, **settings):
+    encoder = Encoder(**settings)
+    encoder.resolve(encoder.defaults(specs)).construct({"specs": specs})
+    return encoder
 
 
 def test_info_nce_by_hand():
@@ -22,7 +30,7 @@ def test_info_nce_by_hand():
 
 
 def test_a_masked_state_is_its_goal_and_all_latents_have_unit_norm():
-    encoder, state = Encoder(EncoderConfig(), SIZES), torch.randn(7, 5)
+    encoder, state = built(), torch.randn(7, 5)
     encoder.standardise.update(3 + torch.randn(50, 5))
     other = torch.cat([torch.randn(7, 3), state[:, 3:]], dim=1)
     torch.testing.assert_close(encoder(state, MASKED), encoder(other, MASKED))
@@ -32,17 +40,18 @@ def test_a_masked_state_is_its_goal_and_all_latents_have_unit_norm():
 
 
 def test_the_fused_loss_and_its_gradient_are_the_papers_equations():
-    config = EncoderConfig(
+    encoder = built(
         contrastive_weight=2,
         forward_weight=3,
         inverse_weight=5,
         reconstruction_weight=7,
         alignment_weight=11,
     )
-    encoder = Encoder(config, SIZES)
     encoder.standardise.update(2 + 3 * torch.randn(50, 5))
     state, after, positive = torch.randn(3, 16, 5)
-    action, masked = torch.randn(16, 2), torch.rand(16, 2) < 0.5
+    action = torch.randn(16, 2)
+    with torch.random.fork_rng(devices=[]):  # as `losses` will draw them
+        masked = torch.rand(16, 2) < encoder.mask_probability
 
     def norm2(difference):
         return torch.linalg.vector_norm(difference, dim=1).pow(2).mean()
@@ -57,9 +66,7 @@ def test_the_fused_loss_and_its_gradient_are_the_papers_equations():
         + 7 * norm2(encoder.decoder(z) - encoder.standardise(state))
         + 11 * norm2(z - encoder(state, MASKED))
     )
-    batch = TensorDict(
-        state=state, next_state=after, positive=positive, action=action, masked=masked
-    )
+    batch = TensorDict(state=state, next_state=after, later_state=positive, action=action)
     loss = encoder.losses(batch)["loss"]
     torch.testing.assert_close(loss, expected)
     weights = list(encoder.parameters())
@@ -72,6 +79,30 @@ def test_the_probe_recovers_what_is_linear_and_nothing_else():
     y = torch.stack([3 * x[:, 0] - x[:, 1] + 5, torch.randn(2000)], dim=1)
     r2 = linear_probe(x[:1000], y[:1000], x[1000:], y[1000:])
     assert r2.tolist() == pytest.approx([1, 0], abs=0.02)
+
+
+@pytest.mark.parametrize(("unit", "origin"), [(1e-4, 0), (100, 0), (1, 5e6), (1e-5, 47)])
+def test_recorded_states_have_the_same_latents_in_any_unit_and_origin(unit, origin):
+    def latents(states):
+        data = TensorDict(observation=states[:, :3], achieved_goal=states[:, 3:], batch_size=[400])
+        data["episode"] = torch.arange(400) // 20
+        torch.manual_seed(0)
+        specs = Specs.of(data, recorded_elsewhere=True)
+        encoder = Encoder().initialise(trajectories=data, specs=specs)
+        return encoder.encode_rows(data), encoder.encode_rows(data, as_goals=True)
+
+    states = torch.randn(400, 5, dtype=torch.float64).index_fill(1, torch.tensor(0), 0.3)
+    torch.testing.assert_close(latents(unit * states + origin), latents(states.float()))
+
+
+@pytest.mark.parametrize(
+    ("backbone", "message"),
+    [(nn.Conv2d(3, 4, 3), "end it with nn.Flatten"), (nn.Linear(5, 4), r"\[batch, 3, 8, 8\]")],
+)
+def test_a_backbone_that_does_not_fit_the_images_is_refused(backbone, message):
+    images = Specs(observation=(3, 8, 8), goal=(3, 8, 8), action=2, has_position=False)
+    with pytest.raises(InputError, match=message):
+        built(images, backbone=backbone)
 
 
 def test_the_normaliser_pools_its_batches():
