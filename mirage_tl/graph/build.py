@@ -10,9 +10,9 @@ The graph is a torch-geometric `Data` with
     edge_weight  [edges]          the planner's routes are the shortest paths over these
     edge_count   [edges]          how often the edge was walked in this direction
     edge_action  [edges, action]  the mean action that set out along it
-    imagined     [edges]
+    imagined     [edges]          nobody walked it in this direction
     masked       []               whether `x` holds the latents of goals, not of whole states
-    directed     []               whether an edge comes without its reverse
+    directed     []               whether no reverse may be imagined
     unit_weights []               whether an edge costs 1, not its length
     key          [nodes, goal]    centres in goal space, only if nodes are found there
 
@@ -20,9 +20,12 @@ Edits and execution feedback may add
 
     exposure     [nodes]          the share of the space around a node that no data reached
     surcharge    [nodes]          edges here cost their length times 1 + this
-    bridge       [nodes]          0, or the number of the bridge that a new node belongs to
+    bridge       [nodes]          0, or the number of the bridge that a new node belongs to.
+                                  By default, execution feedback tests a graph that has this field
     refused      [n, 2, goal]     the ends of proposals that the forward ensemble rejected
     failed       [n, 2, goal]     the ends of imagined edges and bridges that could not be walked
+    jump         [edges]          taken by going to its source, as into a teleport
+    toll         [edges]          the part of `edge_weight` that keeps routes off unconfirmed edges
     confirmed    [edges]          imagined, and then walked
     attempts     [edges]          under execution feedback
     successes    [edges]
@@ -39,12 +42,14 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from mirage_tl.blocks import in_blocks
+from mirage_tl.data.datasets import unbroken
 from mirage_tl.data.trajectories import Encodes, goals_as_seen, goals_of
 from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError
-from mirage_tl.graph.edits import distinct_edges, edge_weights
+from mirage_tl.graph.edits import bridge_numbers, distinct_edges, edge_weights, with_new_edges
 from mirage_tl.graph.kmeans import cluster_means, kmeans, nearest
 from mirage_tl.graph.metric import Metric
+from mirage_tl.graph.unconfirmed import with_tolls
 from mirage_tl.parts.base import Stage
 from mirage_tl.parts.values import AUTO, MAX_NODES, Auto, Count
 
@@ -70,7 +75,7 @@ class GraphBuilder(Stage):
     min_count: Count = 1
     """An edge must be walked this often, so that one misread state makes none."""
     directed: bool = False
-    """Keep an edge only in the direction in which it was walked."""
+    """Imagine no way back where the data goes only one way."""
     weights: Literal["distance", "unit"] = "distance"
     """An edge costs the metric's distance between its nodes, or 1."""
 
@@ -87,27 +92,46 @@ class GraphBuilder(Stage):
     def build(
         self, trajectories: TensorDict, encoder: Encodes, metric: Metric, device: Any = "cpu"
     ) -> Data:
-        """The observed graph. Empty clusters are dropped."""
+        """The observed graph, and any ways back that it lacks.
+
+        Empty clusters are dropped, and no edge spans a teleport.
+        """
         if len(trajectories) < self.nodes:
             raise InputError(
                 f"graph.nodes ({self.nodes}) is more than the {len(trajectories)} states"
             )
         trajectories = trajectories.to(device)
         graph, node = self._cluster(trajectories, encoder)
-
-        before, after = _moves(node, trajectories["episode"], self.span)
+        before, after = _moves(node, unbroken(trajectories), self.span)
         walked = torch.stack([node[before], node[after]])
         _, edge, counts = distinct_edges(walked, graph.num_nodes)
         common = counts[edge] >= self.min_count
         before, walked = before[common], walked[:, common]
-        candidates = walked if self.directed else torch.cat([walked, walked.flip(0)], dim=1)
-        graph.edge_index, edge, _ = distinct_edges(candidates, graph.num_nodes)
+        graph.edge_index, edge, _ = distinct_edges(walked, graph.num_nodes)
         graph.edge_action, graph.edge_count = cluster_means(
-            trajectories["action"][before], edge[: walked.shape[1]], graph.num_edges
+            trajectories["action"][before], edge, graph.num_edges
         )
-        graph.edge_weight = edge_weights(graph, graph.edge_index, metric)
         graph.imagined = torch.zeros_like(graph.edge_count, dtype=torch.bool)
-        return graph
+        graph = self.weighted(graph, trajectories, metric)
+        if not self.directed:
+            walks = graph.edge_index[:, ~graph.jump] if "jump" in graph else graph.edge_index
+            graph = with_new_edges(graph, walks.flip(0), 1.0, metric)
+        if graph.imagined.any():
+            graph.bridge = bridge_numbers(graph)  # so that execution feedback tries them
+        return with_tolls(graph)
+
+    def weighted(self, graph: Data, trajectories: TensorDict, metric: Metric) -> Data:
+        """The graph of observed edges, with its `edge_weight`."""
+        return graph.update({"edge_weight": edge_weights(graph, graph.edge_index, metric)})
+
+    def centroids(self, points: Tensor, trajectories: TensorDict) -> Tensor:
+        """[nodes, d], for the rows' [rows, d] points. Each row joins the nearest."""
+        if not self.even:
+            return kmeans(points, self.nodes, self.iterations)
+        positions = goals_of(trajectories)
+        cluster = nearest(positions, kmeans(positions, self.nodes, self.iterations))
+        start = cluster_means(points, cluster, self.nodes)[0]
+        return kmeans(points, self.nodes, _EVEN_ITERATIONS, start)
 
     def _cluster(self, trajectories: TensorDict, encoder: Encodes) -> tuple[Data, Tensor]:
         """The nodes, and which of them each row belongs to."""
@@ -115,15 +139,11 @@ class GraphBuilder(Stage):
         masked = self.latents != "full" and has_position
         state_latents = encoder.encode_rows(trajectories)
         latents = encoder.encode_rows(trajectories, as_goals=True) if masked else state_latents
-        points = (
-            goals_as_seen(trajectories).flatten(1).float() if self.latents == "none" else latents
-        )
-        start, iterations = None, self.iterations
-        if self.even:
-            positions = goals_of(trajectories)
-            cluster = nearest(positions, kmeans(positions, self.nodes, iterations))
-            start, iterations = cluster_means(points, cluster, self.nodes)[0], _EVEN_ITERATIONS
-        centroids = kmeans(points, self.nodes, iterations, start)
+        points = latents
+        if self.latents == "none":
+            points = goals_as_seen(trajectories).flatten(1)
+            points = points if points.is_floating_point() else points.float()
+        centroids = self.centroids(points, trajectories)
         used, node = nearest(points, centroids).unique(return_inverse=True)
         graph = Data(
             x=centroids[used],

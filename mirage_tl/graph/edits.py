@@ -6,13 +6,15 @@ from torch_geometric.data import Data
 
 from mirage_tl.graph.kmeans import kmeans, nearest
 from mirage_tl.graph.metric import Metric
+from mirage_tl.graph.paths import shortest_paths
 from mirage_tl.parts.base import Part
 
 _NODE_FIELDS = ("x", "state_x", "observation", "pos", "exposure", "surcharge", "key", "bridge")
-_EDGE_FIELDS = ("edge_weight", "edge_count", "edge_action", "imagined")
+_EDGE_FIELDS = ("edge_weight", "edge_count", "edge_action", "imagined", "jump", "toll")
 _EDGE_FIELDS_OF_FEEDBACK = ("confirmed", "attempts", "successes", "prior_weight")
 _CUT_ITERATIONS = 25
-_MIN_WEIGHT = 1e-3  # so that no two nodes are at no cost from each other
+_MIN_LENGTH = 1e-3  # mean edges: so that no two nodes are at no cost from each other
+_DETOUR, _SLACK = 2.0, 2.0  # a way back may be this many times as long, and this many edges more
 
 
 class GraphEdit(Part):
@@ -93,7 +95,8 @@ def distinct_edges(edge_index: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tens
 
 def edge_weights(graph: Data, edge_index: Tensor, metric: Metric) -> Tensor:
     """[edges]: what these [2, edges] pairs of nodes would cost as observed edges."""
-    length = metric.lengths(graph, edge_index).clamp(min=_MIN_WEIGHT)
+    lengths = metric.lengths(graph, torch.cat([graph.edge_index, edge_index], dim=1))
+    length = lengths[graph.num_edges :].clamp(min=_MIN_LENGTH * (float(lengths.mean()) or 1.0))
     if "unit_weights" in graph and graph.unit_weights:
         return torch.ones_like(length)
     if "surcharge" not in graph:
@@ -102,10 +105,38 @@ def edge_weights(graph: Data, edge_index: Tensor, metric: Metric) -> Tensor:
     return length * (1 + graph.surcharge[edge_index].mean(0) * ~on_bridge)
 
 
+def route_costs(graph: Data, weight: Tensor, among: Tensor) -> Tensor:
+    """[from, to]: the cost of the shortest path over those [edges] that are flagged."""
+    return shortest_paths(graph.edge_index[:, among], weight[among], graph.num_nodes)[0].T
+
+
+def against_traffic(graph: Data, metric: Metric) -> Tensor:
+    """[from, to]: the pairs of nodes that the data joins the other way, and this way at best by a
+    detour, as on the two sides of a one-way door."""
+    lengths, observed = metric.lengths(graph, graph.edge_index), ~graph.imagined
+    route = route_costs(graph, lengths, observed)
+    return route > _DETOUR * route.T + _SLACK * lengths[observed].mean()
+
+
+def is_reverse(graph: Data, edges: Tensor) -> Tensor:
+    """[n]: whether each of [2, n] pairs of nodes is an observed edge, backwards."""
+    return _is_among(edges.flip(0), graph.edge_index[:, ~graph.imagined], graph.num_nodes)
+
+
+def _is_among(edges: Tensor, others: Tensor, nodes: int) -> Tensor:
+    return torch.isin(edges[0] * nodes + edges[1], others[0] * nodes + others[1])
+
+
 def with_new_edges(graph: Data, edges: Tensor, factor: float, metric: Metric) -> Data:
-    """A copy with those of the edges that it lacks, imagined at `factor` times the usual cost."""
+    """A copy with those of the edges that it lacks, imagined at `factor` times the usual cost.
+
+    An observed edge gains its reverse only where the data has no way back that is nearly as short.
+    A `directed` graph gains no reverse, and no other edge against the traffic.
+    """
     edges = edges if graph.directed else torch.cat([edges, edges.flip(0)], dim=1)
-    known = graph.num_edges
-    edges, which, _ = distinct_edges(torch.cat([graph.edge_index, edges], dim=1), graph.num_nodes)
-    edges = edges[:, ~torch.isin(torch.arange(edges.shape[1], device=edges.device), which[:known])]
+    edges = distinct_edges(edges, graph.num_nodes)[0]
+    edges = edges[:, ~_is_among(edges, graph.edge_index, graph.num_nodes)]
+    if edges.numel():
+        against, reverse = against_traffic(graph, metric)[*edges], is_reverse(graph, edges)
+        edges = edges[:, ~(against | reverse) if graph.directed else against | ~reverse]
     return with_imagined(graph, edges, factor * edge_weights(graph, edges, metric))

@@ -7,6 +7,7 @@ from torch_geometric.data import Data
 
 from mirage_tl.graph.edits import bridge_numbers, crossings, edge_weights, keep_edges, keep_nodes
 from mirage_tl.graph.metric import Metric, node_goals
+from mirage_tl.graph.unconfirmed import without_tolls
 
 _PRIOR_SUCCESSES = 2
 _WALKS_TO_CONFIRM = 3
@@ -14,13 +15,13 @@ _SIGNIFICANCE = 0.05
 
 
 def revised(graph: Data, attempts: Tensor, successes: Tensor, metric: Metric) -> Data:
-    """A copy that has learned from these further [edges] counts.
+    """A copy that has learned from these further [edges] counts. It bears no tolls.
 
     An edge's cost is multiplied by the tries that it takes to walk it. An imagined edge that is
     mostly walked is `confirmed`, and loses its surcharge. One that fails is removed, with the rest
     of its bridge. An observed edge is never removed: the data shows that it can be walked.
     """
-    graph = graph.clone()
+    graph = without_tolls(graph)
     if "attempts" not in graph:
         graph.prior_weight, graph.attempts, graph.successes = graph.edge_weight, 0, 0
     attempts, successes = graph.attempts + attempts, graph.successes + successes

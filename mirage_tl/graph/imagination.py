@@ -9,7 +9,7 @@ from torch_geometric.data import Data
 
 from mirage_tl.graph.edits import distinct_edges, with_new_edges
 from mirage_tl.graph.kmeans import nearest
-from mirage_tl.graph.metric import Metric
+from mirage_tl.graph.metric import Metric, all_distances
 from mirage_tl.graph.paths import shortest_paths
 
 _ROLLOUTS_AT_ONCE = 4096
@@ -66,10 +66,13 @@ def policy_route(
 
 
 def with_inverse_edges(graph: Data, model: Inverse, cost: float, metric: Metric) -> Data:
-    """A copy in which the inverse model's waypoints join all parts, at `cost` times the usual."""
-    # Each round gives every part a way to some part that it could not reach, so this ends.
-    while (gaps := _narrowest_gaps(graph)).numel():
-        start, goal = gaps
+    """A copy in which the inverse model's waypoints join all parts, at `cost` times the usual.
+
+    The parts of a `directed` graph gain no way back.
+    """
+    known = -1
+    while graph.num_edges > known and (gaps := _narrowest_gaps(graph)).numel():
+        (start, goal), known = gaps, graph.num_edges
         route = inverse_route(graph, model, start, goal)
         chains = torch.cat([start[:, None], route, goal[:, None]], dim=1)
         graph = with_new_edges(graph, _links(chains), cost, metric)
@@ -97,7 +100,8 @@ def _narrowest_gaps(graph: Data) -> Tensor:
     """[2, n]: for each strongly connected part, its nearest pair in latent space with no path."""
     cost, _ = shortest_paths(graph.edge_index, graph.edge_weight, graph.num_nodes)
     reaches = cost.T.isfinite()  # [start, goal]
-    gap, goal = torch.cdist(graph.x, graph.x).masked_fill(reaches, torch.inf).min(dim=1)
+    joined = reaches | reaches.T if graph.directed else reaches
+    gap, goal = all_distances(graph.x, graph.x).masked_fill(joined, torch.inf).min(dim=1)
     part = (reaches & reaches.T).byte().argmax(dim=1)  # named by its first node
     narrowest = gap.scatter_reduce(0, part, gap, "amin")[part]
     start = (gap.isfinite() & (gap == narrowest)).nonzero()[:, 0]

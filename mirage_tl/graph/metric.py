@@ -12,6 +12,11 @@ def node_goals(graph: Data) -> Tensor:
     return graph.pos if graph.pos is not None else graph.observation
 
 
+def all_distances(starts: Tensor, ends: Tensor) -> Tensor:
+    """[n, m], between [n, d] and [m, d] points, however far from the origin they lie."""
+    return torch.cdist(starts, ends, compute_mode="donot_use_mm_for_euclid_dist").float()
+
+
 class Metric(Part):
     """Places states and goals at points, and measures between those."""
 
@@ -21,7 +26,7 @@ class Metric(Part):
 
     def distance(self, start: Tensor, end: Tensor) -> Tensor:
         """[...], between two points that broadcast together."""
-        return torch.linalg.vector_norm(end - start, dim=-1)
+        return torch.linalg.vector_norm(end - start, dim=-1).float()
 
     def nodes(self, graph: Data) -> Tensor:
         """[nodes, width]: the nodes' points."""
@@ -36,7 +41,7 @@ class Euclidean(Metric):
     """Straight lines in goal space: metres, in a maze."""
 
     def point(self, goal: Tensor, latent: Tensor) -> Tensor:
-        return goal.float()
+        return goal if goal.is_floating_point() else goal.float()
 
 
 class LatentDistance(Metric):

@@ -21,7 +21,7 @@ def ranked_pairs(
     pairs = pairs[:, wanted[*pairs]]
     if method == "random":
         return pairs[:, torch.randperm(pairs.shape[1], device=pairs.device)]
-    return pairs[:, torch.cdist(points, points)[*pairs].argsort(stable=True)]
+    return pairs[:, (points[pairs[0]] - points[pairs[1]]).norm(dim=-1).argsort(stable=True)]
 
 
 def proximity_library(method: str) -> ModuleType | None:

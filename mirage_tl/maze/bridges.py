@@ -14,16 +14,18 @@ from mirage_tl.blocks import in_blocks
 from mirage_tl.data.trajectories import Encodes
 from mirage_tl.envs.specs import Specs
 from mirage_tl.graph.edits import (
+    against_traffic,
     bridge_numbers,
     crossings,
     edge_weights,
+    is_reverse,
     keep_edges,
     with_imagined,
     with_new_edges,
     with_nodes,
 )
 from mirage_tl.graph.kmeans import nearest
-from mirage_tl.graph.metric import Euclidean, Metric
+from mirage_tl.graph.metric import Euclidean, Metric, all_distances
 from mirage_tl.graph.paths import shortest_paths
 from mirage_tl.maze.baselines import proximity_library, ranked_pairs
 from mirage_tl.parts.base import Stage
@@ -123,7 +125,7 @@ class Bridger(Stage):
             points = graph.x if self.space == "latent" else graph.pos
             pairs = ranked_pairs(points, wanted, self.method, self.neighbours, self.radius)
             pairs = pairs[:, self._needed(graph, route, pairs, most=budget)]
-            uncertainty, course = graph.pos.new_zeros(pairs.shape[1]), _straight
+            uncertainty, course = graph.x.new_zeros(pairs.shape[1]), _straight
         nodes = graph.pos[bridge_numbers(graph) == 0]  # new nodes always come after these
         for pair, cost in zip(pairs.T, 1 + uncertainty, strict=True):
             links = math.ceil(float(edge_lengths(graph, pair)) / self.stride)
@@ -132,11 +134,15 @@ class Bridger(Stage):
         return graph
 
     def without_uncertain(self, graph: Data) -> Data:
-        """A copy without the imagined edges that the ensemble rejects, or that are no short hop."""
-        edges = graph.edge_index[:, graph.imagined]
+        """A copy without the imagined edges that the ensemble rejects, or that are no short hop.
+
+        The reverse of an observed edge stays: the data shows that no wall is in its way.
+        """
+        checked = graph.imagined & ~is_reverse(graph, graph.edge_index)
+        edges = graph.edge_index[:, checked]
         uncertain = self._uncertainty(graph, edges, _straight) > self.max_doubt
         uncertain |= edge_lengths(graph, edges) > _HOP * self.stride  # no few steps go so far
-        kept = ~graph.imagined.masked_scatter(graph.imagined, uncertain)
+        kept = ~checked.masked_scatter(checked, uncertain)
         return _with_refused(keep_edges(graph, kept), edges[:, uncertain])
 
     def _is_detour(self, route: Tensor, length: Tensor) -> Tensor:
@@ -144,11 +150,13 @@ class Bridger(Stage):
 
     def _wanted(self, graph: Data, route: Tensor) -> Tensor:
         """[from, to]: the pairs of observed nodes that a bridge could bring much nearer."""
-        length, observed = torch.cdist(graph.pos, graph.pos), bridge_numbers(graph) == 0
+        length, observed = all_distances(graph.pos, graph.pos), bridge_numbers(graph) == 0
         wanted = self._is_detour(route, length) & (length <= self.max_length)
         wanted &= observed & observed[:, None]
+        if graph.directed:
+            wanted &= ~against_traffic(graph, self.metric)
         for ends in graph.failed if "failed" in graph else ():
-            start, end = torch.cdist(ends, graph.pos) <= self.stride
+            start, end = all_distances(ends, graph.pos) <= self.stride
             again = start[:, None] & end
             wanted &= ~(again if graph.directed else again | again.T)
         return wanted
@@ -160,7 +168,7 @@ class Bridger(Stage):
         course: Callable[[Tensor, Tensor, int], Tensor] | None = None,
     ) -> Tensor:
         if not pairs.shape[1]:
-            return graph.pos.new_zeros(0)
+            return graph.x.new_zeros(0)
         longest = float(edge_lengths(graph, pairs).max())
         points = 2 + int(_CHECKS_PER_STRIDE * longest / self.stride)
         nodes, course = graph.pos[bridge_numbers(graph) == 0], course or self.model.propose
@@ -247,7 +255,7 @@ class Bridger(Stage):
         chain = torch.cat([pair[:1], torch.arange(first, graph.num_nodes).to(pair), pair[1:]])
         edges = torch.stack([chain[:-1], chain[1:]])
         if not graph.directed:  # ramps let routes on and off it without visiting its ends
-            near = torch.cdist(points, graph.pos[:first]) <= _RAMP * self.stride
+            near = all_distances(points, graph.pos[:first]) <= _RAMP * self.stride
             near[:1, pair[0]] = near[-1:, pair[1]] = False
             new, old = near.nonzero().T
             edges = torch.cat([edges, torch.stack([first + new, old])], dim=1)
@@ -259,7 +267,7 @@ def with_planted(graph: Data, ends: Any, metric: Metric) -> Data:
     """A copy with an unchecked edge for each (x, y, x', y'), which costs just its length."""
     edges = nearest(graph.pos.new_tensor(ends).view(-1, 2, 2), graph.pos).T
     graph = graph.clone()
-    surcharge = graph.pop("surcharge")
+    surcharge = graph.pop("surcharge") if "surcharge" in graph else None
     graph = with_new_edges(graph, edges[:, edges[0] != edges[1]], 1.0, metric)
     return graph.update({"surcharge": surcharge, "bridge": bridge_numbers(graph)})  # for feedback
 
@@ -299,7 +307,7 @@ def _pooled(graph: Data, pairs: Tensor, uncertainty: Tensor, radius: float) -> T
     both_ways, uncertainties = torch.cat([ends, ends.flip(1)]).flatten(1), uncertainty.repeat(2)
 
     def mean_alongside(block: Tensor) -> Tensor:
-        near = (torch.cdist(block, both_ways) <= radius).float()
+        near = (all_distances(block, both_ways) <= radius).float()
         return (near @ uncertainties + _WALL) / (near.sum(1) + 1)
 
     return in_blocks(mean_alongside, ends.flatten(1), _COURSES_AT_ONCE // 16)

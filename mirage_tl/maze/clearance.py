@@ -7,7 +7,6 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch_geometric.data import Data
 
-from mirage_tl.data.trajectories import Encodes
 from mirage_tl.envs.specs import Specs
 from mirage_tl.graph.build import GraphBuilder
 from mirage_tl.graph.edits import edge_weights
@@ -30,13 +29,10 @@ class ClearanceGraphBuilder(GraphBuilder):
     def defaults(self, specs: Specs) -> dict[str, Any]:
         return super().defaults(specs) | {"clearance": 1.25 * specs.scale}
 
-    def build(
-        self, trajectories: TensorDict, encoder: Encodes, metric: Metric, device: Any = "cpu"
-    ) -> Data:
-        graph = super().build(trajectories, encoder, metric, device)
+    def weighted(self, graph: Data, trajectories: TensorDict, metric: Metric) -> Data:
         if graph.pos is None or graph.pos.shape[1] > _MOST_DIMENSIONS:
-            return graph
-        shares = exposure(graph.pos, trajectories["achieved_goal"].to(device), self.clearance)
+            return super().weighted(graph, trajectories, metric)
+        shares = exposure(graph.pos, trajectories["achieved_goal"], self.clearance)
         return with_exposure(graph, shares, self.exposure_cost, metric)
 
 
@@ -53,12 +49,13 @@ def exposure(points: Tensor, visited: Tensor, radius: float) -> Tensor:
     the learner's only sign of a wall.
     """
     size = radius / _EXPOSURE_CELLS
-    origin = visited.amin(0) - 2 * radius
-    extent = ((visited.amax(0) + 2 * radius - origin) / size).long() + 1
+    # The least position lies in the middle of a cell, where no rounding moves it to the next.
+    least, border = visited.amin(0), 2 * _EXPOSURE_CELLS + 0.5
+    extent = ((visited.amax(0) - least) / size + 2 * border).long() + 1
     strides = extent.cumprod(0) // extent
 
     def cell(positions: Tensor) -> Tensor:
-        return (((positions - origin) / size).long() * strides).sum(-1)
+        return (((positions - least) / size + border).long() * strides).sum(-1)
 
     axis = torch.arange(-_EXPOSURE_CELLS, _EXPOSURE_CELLS + 1, device=points.device)
     offsets = torch.cartesian_prod(*[axis] * points.shape[1]).view(-1, points.shape[1])

@@ -41,7 +41,7 @@ def score_graph(
     """
     label = crossings(graph)
     through = graph.imagined & crosses_wall(graph.pos[graph.edge_index.T], maze)
-    true = keep_edges(graph, ~through)
+    true, observed = keep_edges(graph, ~through), keep_edges(observed, ~observed.imagined)
 
     cells, passages = (torch.from_numpy(part) for part in maze.passages())
     side = torch.linspace(-maze.jitter, maze.jitter, _POINTS_PER_SIDE)

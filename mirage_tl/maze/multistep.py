@@ -17,10 +17,12 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
+from mirage_tl.data.datasets import unbroken
 from mirage_tl.data.modules import Sampled, Sampler
 from mirage_tl.data.trajectories import split, steps_done, steps_left
 from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError
+from mirage_tl.graph.metric import all_distances
 from mirage_tl.graph.paths import shortest_paths
 from mirage_tl.models.base import Model
 from mirage_tl.models.networks import EnsembleMLP, mlp
@@ -61,7 +63,8 @@ def stride_steps(position: Tensor, episode: Tensor, length: float) -> int:
 
 def surroundings(nodes: Tensor, stride: float) -> Tensor:
     """[nodes, 2]: strides from each node to the middle of those near it, so away from walls."""
-    near = (torch.cdist(nodes, nodes) <= _NEARBY * stride).float()
+    nodes = (nodes - nodes.mean(0)).float()
+    near = (all_distances(nodes, nodes) <= _NEARBY * stride).float()
     return (near @ nodes / near.sum(1, keepdim=True) - nodes) / stride
 
 
@@ -93,25 +96,36 @@ class MultiStepModel(Model):
         if not specs.has_position or specs.goal != (2,):
             raise InputError("bridges are laid in a plane: set imagination.inverse=false")
 
-    def build(self, trajectories: TensorDict) -> None:
-        """Lays a lattice over the data, with learned features at each point for each member."""
+    def build(self) -> None:
         self.ensemble = EnsembleMLP(self.members, _FEATURES + 2, self.hidden, 2)
         self.inverse = mlp(4, self.hidden, _BENDS)
         self.register_buffer("persistence", torch.ones(()))
-        position, length = trajectories["achieved_goal"], self.length
-        self.register_buffer("corner", position.amin(0) - length)
-        self.register_buffer("extent", position.amax(0) + length - self.corner)
-        width, height = (self.extent / length).ceil().clamp(max=_MAX_SIDE).long().tolist()
-        features = torch.randn(self.members, _FEATURES, height + 1, width + 1)
-        self.places = nn.Parameter(0.1 * features)
-        self.register_buffer("visited", torch.zeros(2 * width, 2 * height, dtype=torch.bool))
-        self.visited[self._cell(position)] = True
+        self.register_buffer("corner", torch.zeros(2))
+        self.register_buffer("extent", torch.ones(2))
+        self.places = nn.Parameter(torch.empty(0))
+        self.register_buffer("visited", torch.empty(0, dtype=torch.bool))
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """The lattice's size and precision follow the data that it was laid over."""
+        for name in {"places", "visited", "corner", "extent"} & state_dict.keys():
+            own = getattr(self, name)
+            own.data = torch.empty_like(state_dict[name], device=own.device)
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def datamodule(self, trajectories: TensorDict, graph: Data) -> "StrideData":
         sizes = self.length, self.members, self.batch_size
         return StrideData(trajectories, graph, *sizes, batches=self.steps)
 
     def prepare(self, trajectories: TensorDict, graph: Data) -> None:
+        """Lays a lattice over the data, with learned features at each point for each member."""
+        position, length = trajectories["achieved_goal"].to(self.device), self.length
+        self.corner = position.amin(0) - length
+        self.extent = position.amax(0) + length - self.corner
+        width, height = (self.extent / length).ceil().clamp(max=_MAX_SIDE).long().tolist()
+        features = torch.randn(self.members, _FEATURES, height + 1, width + 1)
+        self.places = nn.Parameter(0.1 * features.to(self.device))
+        self.visited = position.new_zeros(2 * width, 2 * height, dtype=torch.bool)
+        self.visited[self._cell(position)] = True
         batch = self.datamodule(trajectories, graph).strides(False, self.device, count=2**16)()
         before, after = batch["before"], batch["after"]
         slope = (before * after).sum() / before.square().sum().clamp(min=1e-9)
@@ -125,7 +139,7 @@ class MultiStepModel(Model):
     def forward(self, position: Tensor, stride: Tensor) -> Tensor:
         """[members, n, 2]: the next stride of a robot that came to [n, 2] places by these."""
         members = self.members
-        point = (2 * (position - self.corner) / self.extent - 1).expand(members, 1, -1, -1)
+        point = (2 * (position - self.corner) / self.extent - 1).float().expand(members, 1, -1, -1)
         features = F.grid_sample(self.places, point, padding_mode="border", align_corners=True)
         inputs = [_FEATURE_SCALE * features[:, :, 0].mT, stride.expand(members, -1, -1)]
         return self.ensemble(torch.cat(inputs, dim=-1))
@@ -139,7 +153,7 @@ class MultiStepModel(Model):
         for no progress and more for a rebound. Disagreement is half the members' deviation.
         """
         courses = torch.cat([courses, courses.flip(1)])
-        heading = F.normalize(torch.gradient(courses, dim=1)[0], dim=-1)
+        heading = F.normalize(torch.gradient(courses, dim=1)[0], dim=-1).float()
         # Not at the very edge: there the steps that left the data are missing, as if at a wall.
         here, inside, ahead = (
             self.visited[self._cell(courses + strides * self.length * heading)]
@@ -149,7 +163,7 @@ class MultiStepModel(Model):
         checked[:, 0] = True
         progress = (self(courses[checked], heading[checked]) * heading[checked]).sum(-1)
         miss = (1 - progress / self.persistence).relu()
-        uncertainty = torch.zeros_like(courses[..., 0]).masked_scatter(
+        uncertainty = torch.zeros_like(heading[..., 0]).masked_scatter(
             checked, miss.mean(0) + miss.std(0) / 2
         )
         return uncertainty.amax(1).view(2, -1).amax(0)
@@ -160,17 +174,18 @@ class MultiStepModel(Model):
         Only the [n, 2, 2] ends' surroundings count, in the line's own frame, so that what is
         learned between nearby nodes holds across a gap of any width and direction.
         """
-        heading = F.normalize(ends[:, 1:] - ends[:, :1], dim=-1)
+        line = (ends[:, 1:] - ends[:, :1]).float()
+        heading = F.normalize(line, dim=-1)
         along, left = ((surroundings * axis).sum(-1) for axis in (heading, sideways(heading)))
         seen, mirrored = (self.inverse(torch.cat([along, side], -1)) for side in (left, -left))
         waves = (math.pi * shares[..., None] * torch.arange(1, _BENDS + 1).to(shares)).sin()
-        span = (ends[:, 1:] - ends[:, :1]).norm(dim=-1) / (_LONG * self.length)
+        span = line.norm(dim=-1) / (_LONG * self.length)
         return span.clamp(max=1) * (waves * (seen - mirrored)[:, None]).sum(-1)
 
     @torch.no_grad()
     def propose(self, nodes: Tensor, pairs: Tensor, points: int) -> Tensor:
         """[n, points, 2]: a course from end to end for [2, n] pairs of [nodes, 2] positions."""
-        ends, shares = nodes[pairs.T], torch.linspace(0, 1, points).to(nodes)
+        ends, shares = nodes[pairs.T], torch.linspace(0, 1, points, device=nodes.device)
         span = ends[:, 1:] - ends[:, :1]
         swerve = self._swerve(ends, surroundings(nodes, self.length)[pairs.T], shares)
         # No observed route sets out from the data's edge into nothing, so this is a wild guess.
@@ -212,7 +227,8 @@ class StrideData(Sampled):
         Some first strides are turned at random, so that a heading that no robot took at a place
         leads nowhere. Otherwise data that never touches a wall would show momentum through it.
         """
-        length, whole = self.length, self.trajectories.select("achieved_goal", "episode")
+        length, whole = self.length, self.trajectories.select("achieved_goal")
+        whole["episode"] = unbroken(self.trajectories)
         steps = stride_steps(whole["achieved_goal"], whole["episode"], length)
         data = split(whole, validation).to(device)
         position, episode = data["achieved_goal"], data["episode"]
@@ -221,7 +237,7 @@ class StrideData(Sampled):
         if not len(rows):
             raise InputError("no episode of the data is 2 steps long")
         reach = torch.stack([-done[rows], left[rows]], dim=1)
-        strides = (position[rows[:, None] + reach] - position[rows, None]) * steps / length
+        strides = (position[rows[:, None] + reach] - position[rows, None]).float() * steps / length
         strides /= reach[..., None]
         speed = strides.norm(dim=-1)
         moving = (speed >= speed.max().clamp(max=_SLOW)).nonzero()  # (row, 1 if backwards)
@@ -251,10 +267,10 @@ class StrideData(Sampled):
         for hop in range(_MAX_HOPS):
             hops.append(torch.where(hop < most, next_hop[goal, hops[-1]], hops[-1]))
         route = torch.stack(hops, dim=1)
-        offsets = graph.pos[route] - graph.pos[route[:, :1]]
+        offsets = (graph.pos[route] - graph.pos[route[:, :1]]).float()
         span = offsets[:, -1:].norm(dim=-1)
         heading = F.normalize(offsets[:, -1:], dim=-1)
-        share = (offsets * heading).sum(-1) / span.clamp(min=1e-6)
+        share = (offsets * heading).sum(-1) / span.clamp(min=1e-6 * self.length)
         swerve = (offsets * sideways(heading)).sum(-1)
         between = (route != route[:, :1]) & (route != route[:, -1:])
         chosen = (torch.rand_like(share) * between).argmax(1, keepdim=True)

@@ -12,11 +12,12 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch_geometric.data import Data
 
-from mirage_tl.files import replacing
+from mirage_tl.files import write_picture
 from mirage_tl.maze.grid import Maze
 
 _EPISODES_SHOWN = 3
 _GOALS_SHOWN = 3
+_DPI = 110
 
 
 def draw_run(
@@ -33,14 +34,14 @@ def draw_run(
     if "positions" in episodes:
         _draw_routes(right, episodes)
     figure.suptitle(title, fontsize=10)
-    _save(figure, path)
+    write_picture(path, figure, _DPI)
 
 
 def draw_graph(path: Path, maze: Maze | None, graph: Data) -> None:
     figure = Figure(figsize=(8, 7), layout="constrained")
     draw_maze(axes := figure.subplots(), maze)
     draw_edges(figure, axes, graph)
-    _save(figure, path)
+    write_picture(path, figure, _DPI)
 
 
 def draw_coverage(path: Path, position: Tensor, title: str) -> None:
@@ -51,12 +52,7 @@ def draw_coverage(path: Path, position: Tensor, title: str) -> None:
     axes.set_aspect("equal")
     axes.set_title(title, parse_math=False)
     figure.colorbar(image, label="states", shrink=0.7)
-    _save(figure, path)
-
-
-def _save(figure: Figure, path: Path) -> None:
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+    write_picture(path, figure, _DPI)
 
 
 def _plane(points: Tensor) -> Tensor:

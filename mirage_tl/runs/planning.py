@@ -20,6 +20,7 @@ from mirage_tl.graph.edits import GraphEdit, cut, with_new_edges
 from mirage_tl.graph.feedback import revised
 from mirage_tl.graph.imagination import forward_edges, with_inverse_edges
 from mirage_tl.graph.metric import Euclidean, Metric
+from mirage_tl.graph.unconfirmed import with_tolls, without_tolls
 from mirage_tl.maze.bridges import Bridger, count_bridges, with_planted
 from mirage_tl.maze.roadmap import roadmap
 from mirage_tl.models.learner import Learner
@@ -38,7 +39,10 @@ _RULES: dict[str, type[Rule]] = {"lookahead": Rule, "threshold": Threshold, "com
 
 
 class Imagination(Stage):
-    """Applies a list of edits to the observed graph (section 3.5)."""
+    """Applies a list of edits to the observed graph (section 3.5).
+
+    Routes then take an imagined edge only where observed ones give no route.
+    """
 
     cut_into: Count = 1
     """First cut the graph into this many parts, as the paper does to give imagination work."""
@@ -67,10 +71,7 @@ class Imagination(Stage):
 
     def unused(self, planner_source: str, bridging_method: str) -> set[str]:
         crosses = self.inverse and planner_source != "forward"
-        is_baseline = crosses and bridging_method not in (
-            "checked",
-            "paper",
-        )  # its edges are its own
+        is_baseline = crosses and bridging_method not in ("checked", "paper")
         used = {
             "forward": self.forward and planner_source != "inverse" and not is_baseline,
             "inverse": crosses and bridging_method == "paper",
@@ -87,7 +88,7 @@ class Imagination(Stage):
         bridging: Bridger | None = None,
         bridging_planted: Sequence[Sequence[float]] = (),
     ) -> Data:
-        edits: list[Callable[[Data], Data]] = [partial(cut, parts=self.cut_into)]
+        edits: list[Callable[[Data], Data]] = [without_tolls, partial(cut, parts=self.cut_into)]
         if forward:
             edits.append(partial(self._with_forward_edges, model=forward, metric=metric))
         if inverse:
@@ -96,8 +97,7 @@ class Imagination(Stage):
             edits += [bridging.without_uncertain, bridging]
         if bridging_planted:
             edits.append(partial(with_planted, ends=bridging_planted, metric=metric))
-        edits += self.edits
-        for edit in edits:
+        for edit in (*edits, *self.edits, with_tolls):
             graph = edit(graph)
         return graph
 
@@ -192,7 +192,7 @@ class Planning(Stage):
         graph_weights: str = "distance",
     ) -> Transform | None:
         if self.source in ("none", "landmarks"):
-            return self.search and l3p.planner(self.search)
+            return self.search and l3p.planner(self.search).expecting(specs, robot.contact_size)
         graph = imagination
         if self.source == "motion":
             encode = encoder.cpu().encode_goal
@@ -211,14 +211,15 @@ class Planning(Stage):
         routes: Any = PolicyRoutes if self.forward_actions == "policy" else ForwardRoutes
         routes, model = (routes, forward) if forward else (InverseRoutes, inverse)
         imagine = model and (lambda: routes(model()))
-        return Planner(
-            encoder, graph, metric, rule, imagine, view.sensor("planner") if view else None, stall
-        )
+        sensor = view.sensor("planner") if view else None
+        planner = Planner(encoder, graph, metric, rule, imagine, sensor, stall)
+        return planner.expecting(specs, robot.contact_size)
 
 
 class Feedback(Stage):
     """Execution feedback: the trained policy walks the graph, which learns what can be walked.
 
+    It tries unconfirmed edges wherever they promise a shorter way, which no other stage does.
     Where a bridge fails, another is laid, unless no round is left to test it.
     """
 
@@ -226,7 +227,8 @@ class Feedback(Stage):
     on_demand = ("bridging",)
 
     when: Literal["bridged", "always", "never"] = "bridged"
-    """On which graphs the planner counts its edges' successes and plans round a stall."""
+    """On which graphs the planner counts its edges' successes and plans round a stall.
+    `bridged` is those with a bridge, or with an imagined way back."""
     patience: Count = 40
     """A subgoal is dropped after this many steps with no progress."""
     num_envs: Auto[NumEnvs] = AUTO
@@ -264,7 +266,7 @@ class Feedback(Stage):
             return None
         if ranks.number():  # its own environments
             torch.manual_seed(seed_for(seed, "feedback", ranks.number()))
-        env, graph = self._env(policy, task, robot, planner), planner.graph
+        env, graph = self._env(policy, task, robot, planner), without_tolls(planner.graph)
         stream = transitions(env, policy.actor())
         for number in trange(self.rounds, desc="feedback", unit="round", disable=not progress):
             planner = policy.all_transforms(planner_for(graph), robot)[0].clone()
@@ -278,7 +280,7 @@ class Feedback(Stage):
             if bridging and lost and number < self.rounds - 1:
                 bridged = partial(bridging(), graph, budget=lost)
                 graph = ranks.on_first(lambda: bridged().cpu()).to(policy.device)  # noqa: B023
-        return graph
+        return with_tolls(graph)
 
     def _env(self, policy: Policy, task: Task, robot: Robot, planner: Planner) -> Any:
         """For PPO, its training episodes: on Euler steps, and ended by a fall."""

@@ -10,6 +10,9 @@ from torch import Tensor
 from torchrl.data import Composite, TensorSpec, Unbounded
 from torchrl.envs import Transform
 
+from mirage_tl.envs.specs import Specs
+from mirage_tl.errors import InputError
+
 Values = dict[str, Tensor]
 Inputs: TypeAlias = TensorDictBase | Values
 
@@ -31,6 +34,27 @@ class Observer(Transform):
         super().__init__(in_keys=in_keys, out_keys=list(widths))
         self._widths = widths
         self._last: Values = {}
+        self._shapes_allowed: dict[str, list[tuple[int, ...]]] = {}
+
+    def expecting(self, specs: Specs, contact_size: int = 0) -> Self:
+        """Itself, which from now on refuses the states of another robot.
+
+        An observation may go on with `contact_size` forces.
+        """
+        *leading, width = specs.observation
+        shapes = dict.fromkeys(("achieved_goal", "desired_goal"), [specs.goal])  # noqa: RUF024
+        shapes["observation"] = [specs.observation, (*leading, width + contact_size)]
+        self._shapes_allowed = {key: shapes[key] for key in self.in_keys if key in shapes}
+        return self
+
+    def _check(self, inputs: Inputs) -> None:
+        for key, allowed in self._shapes_allowed.items():
+            shape = tuple(inputs[key].shape[-len(allowed[0]) :]) if key in inputs else None
+            if shape not in allowed:
+                found = (
+                    "is missing" if shape is None else f"has the shape {shape}, not {allowed[0]}"
+                )
+                raise InputError(f"{key} {found}: this {type(self).__name__} is another robot's")
 
     def observe(self, inputs: Inputs, last: Values) -> Values:
         """The outputs, with anything else that is needed at the next step, as [..., width].
@@ -49,9 +73,19 @@ class Observer(Transform):
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         # A replay buffer inverts what it stores, and its actions must stay as the actor chose them.
-        if self.container is None or "action" not in tensordict:
+        if not self._is_in_environment or "action" not in tensordict:
             return tensordict
-        return tensordict.set("action", self.command(tensordict["action"], tensordict))
+        # A step may be given an action alone, as by `rand_step`.
+        seen = tensordict if all(key in tensordict for key in self._widths) else self._last
+        return tensordict.set("action", self.command(tensordict["action"], seen))
+
+    @property
+    def _is_in_environment(self) -> bool:
+        """`container` would raise for a `Compose` that stands alone, as a replay buffer's does."""
+        holder: object = self
+        while isinstance(holder, Transform):
+            holder = (reference := vars(holder)["_container"]) and reference()
+        return holder is not None
 
     @torch.no_grad()
     def _call(self, next_tensordict: Inputs) -> Inputs:
@@ -60,6 +94,7 @@ class Observer(Transform):
 
     @torch.no_grad()
     def _reset(self, tensordict: Inputs | None, tensordict_reset: Inputs) -> Inputs:
+        self._check(tensordict_reset)
         mask = None if tensordict is None else tensordict.get("_reset", None)
         if mask is None or not self._last or (mask.numel() == 1 and mask.all()):
             self._last = self.observe(tensordict_reset, {})
@@ -72,6 +107,7 @@ class Observer(Transform):
     @torch.no_grad()
     def forward(self, tensordict: Inputs) -> Inputs:
         """Outside an environment, as on a replay buffer, each row stands alone."""
+        self._check(tensordict)
         return self._write(tensordict, self.observe(tensordict, {}))
 
     def _write(self, tensordict: Inputs, values: Values) -> Inputs:

@@ -62,7 +62,7 @@ class Planner(Observer):
 
         points = self.metric.nodes(graph)
         cost, next_hop = shortest_paths(graph.edge_index, graph.edge_weight, graph.num_nodes)
-        aim = self.rule.aims(next_hop, points, self.metric).contiguous()
+        aim = self.rule.aims(_up_to_jumps(graph, next_hop), points, self.metric).contiguous()
         tables = cost, next_hop, aim
         self.monitor = stall and ExecutionMonitor(graph, tables, self.metric, self.rule, stall)
         self._connected = bool(cost.isfinite().all())
@@ -76,6 +76,7 @@ class Planner(Observer):
             "aim": None if self.monitor else aim,  # [goal node, node]
             "no_path": cost.isinf(),
             "key": graph.key if "key" in graph else None,
+            "on_bridges": _on_bridges(graph, next_hop, self._observed),
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
@@ -167,11 +168,43 @@ class Planner(Observer):
         """[..., n]: the nodes of [..., n, latent] values, which are those of n points."""
         if self.key is not None:
             return nearest(torch.stack(seen, dim=-2).float(), self.key)
-        if self._observed == len(self.x) or self.sensor:
+        if self.sensor:
             return nearest(latents, self.x)
+        if not len(self.on_bridges):
+            return nearest(latents, self.x[: self._observed])
         # The encoder has seen nothing of a gap, so on a bridge only the position can be trusted.
         points, count = torch.stack(seen, dim=-2), self._observed
-        old, new = nearest(points, self.goals[:count]), count + nearest(points, self.goals[count:])
+        old = nearest(points, self.goals[:count])
+        new = self.on_bridges[nearest(points, self.goals[self.on_bridges])]
         from_old, from_new = ((points - self.goals[node]).norm(dim=-1) for node in (old, new))
         in_gap = from_new < _BRIDGE_REACH * from_old
         return torch.where(in_gap, new, nearest(latents, self.x[:count]))
+
+
+def _up_to_jumps(graph: Data, next_hop: Tensor) -> Tensor:
+    """The table, with each route cut short at the source of a `jump`: going there takes it."""
+    if "jump" not in graph:
+        return next_hop
+    is_jump = torch.zeros_like(next_hop, dtype=torch.bool)
+    is_jump[*graph.edge_index[:, graph.jump]] = True
+    node = torch.arange(graph.num_nodes, device=next_hop.device)
+    return torch.where(is_jump[node, next_hop], node, next_hop)
+
+
+def _on_bridges(graph: Data, next_hop: Tensor, observed: int) -> Tensor:
+    """[n]: the new nodes at which a state may be found. They follow the `observed` ones.
+
+    Under tolls, these are the ones that some route passes. A robot that merely stands near any
+    other would be sent on over an unconfirmed bridge, which may lead into a wall.
+    """
+    is_new = torch.arange(graph.num_nodes, device=next_hop.device) >= observed
+    if "toll" not in graph:
+        return is_new.nonzero()[:, 0]
+    is_passed, (goal, node) = (
+        torch.zeros_like(is_new),
+        is_new[next_hop[:observed, :observed]].nonzero().T,
+    )
+    while len(node := next_hop[goal, node]):
+        goal, node = goal[is_new[node]], node[is_new[node]]
+        is_passed[node] = True
+    return is_passed.nonzero()[:, 0]

@@ -35,10 +35,15 @@ class ProgressReward(Transform):
         self.effort_penalty = effort_penalty
         self.per_metre = per_metre
         self.end_at_fall = end_at_fall
+        self._latest: TensorDictBase | None = None
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        action = tensordict.get("action")
+        if "subgoal" not in tensordict and self._latest is not None:  # as under `rand_step`
+            tensordict = self._latest
+        self._latest = next_tensordict
         # The subgoal is the one that was held at the step's start.
-        ndim, observation = tensordict.ndim, next_tensordict.get("observation")
+        ndim, observation = next_tensordict.ndim, next_tensordict.get("observation")
         latent = tensordict.get("subgoal_latent", tensordict.get("goal_latent", None))
         subgoal = self.metric.point(tensordict.get("subgoal").flatten(ndim), latent)
         before, after = (
@@ -54,7 +59,7 @@ class ProgressReward(Transform):
             self.per_metre * (before - after)
             + self.goal_bonus * next_tensordict.get("reward")
             - self.fall_penalty * fallen
-            - self.effort_penalty * tensordict.get("action").square().sum(-1, keepdim=True)
+            - self.effort_penalty * action.square().sum(-1, keepdim=True)
         )
         next_tensordict.set("task_reward", next_tensordict.get("reward").float())
         next_tensordict.set("reward", reward.float())
@@ -66,6 +71,7 @@ class ProgressReward(Transform):
     def _reset(
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
+        self._latest = tensordict_reset
         never = torch.zeros_like(self.robot.has_fallen(tensordict_reset.get("observation")))
         return tensordict_reset.update({"task_reward": never.float(), "fallen": never})
 

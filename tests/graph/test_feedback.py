@@ -4,26 +4,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.data import Data
 
-from mirage_tl.config import GraphConfig
 from mirage_tl.graph.feedback import revised
+from mirage_tl.graph.metric import Euclidean
 
 
 def triangle():
     """The edge 0-1 is observed. 1-2 is imagined, in both directions, at three times its length."""
     return Data(
         pos=torch.tensor([[0.0, 0], [1, 0], [1, 2]]),
-        exposure=torch.zeros(3),
+        x=torch.zeros(3, 1),
         edge_index=torch.tensor([[0, 1, 2], [1, 2, 1]]),
         edge_weight=torch.tensor([1.0, 6, 6]),
         imagined=torch.tensor([False, True, True]),
-        num_nodes=3,
     )
 
 
 def after(*rounds):
     graph = triangle()
     for attempts, successes in rounds:
-        graph = revised(graph, torch.tensor(attempts), torch.tensor(successes), GraphConfig())
+        graph = revised(graph, torch.tensor(attempts), torch.tensor(successes), Euclidean())
     return graph
 
 

@@ -66,4 +66,7 @@ def test_a_table_that_would_not_fit_is_refused_and_chosen_goals_need_none(device
 def test_look_ahead_measures_along_the_path():
     positions = torch.tensor([[0.0, 0], [1, 0], [1, 1], [0, 1], [0, 1.5]])  # a hook
     towards_the_last = torch.tensor([[1, 2, 3, 4, 4]])
-    assert look_ahead(towards_the_last, positions, 1.8).tolist() == [[2, 3, 4, 4, 4]]
+    aims = look_ahead(
+        towards_the_last, lambda a, b: (positions[a] - positions[b]).norm(dim=-1), 1.8
+    )
+    assert aims.tolist() == [[2, 3, 4, 4, 4]]

@@ -1,8 +1,8 @@
 import torch
 from tensordict import TensorDict
 
-from mirage_tl.config import PlannerConfig
 from mirage_tl.transforms import LandmarkPlanner
+from mirage_tl.transforms.landmarks import Search
 
 
 class Line:
@@ -21,8 +21,8 @@ class Line:
 
 
 def planner(**settings):
-    settings = {"source": "landmarks", "cutoff": 12, "direct": 3, "temperature": 0.01} | settings
-    return LandmarkPlanner(Line(), torch.tensor([[10.0], [20], [30]]), PlannerConfig(**settings))
+    settings = {"cutoff": 12, "direct": 3, "temperature": 0.01} | settings
+    return LandmarkPlanner(Line(), torch.tensor([[10.0], [20], [30]]), Search(**settings))
 
 
 def state(*pairs):
@@ -42,7 +42,7 @@ def test_a_subgoal_is_held_for_its_steps_and_then_barred():
 
 
 def test_replanning_at_every_step_neither_holds_nor_bars():
-    plan = planner(mode="lookahead")
+    plan = planner(commit=False)
     assert [subgoals(plan, (x, 40))[0] for x in (5, 5, 15, 25, 35)] == [10, 10, 20, 30, 40]
 
 
@@ -61,7 +61,7 @@ def test_far_from_every_landmark_it_heads_for_the_nearest_and_soon_thinks_again(
     assert [subgoals(plan, (-50, 40))[0] for _ in range(14)] == [10] * 13 + [20]
 
 
-def test_a_new_goal_or_a_reset_drops_only_that_worlds_plan():
+def test_a_new_goal_or_a_reset_drops_only_that_environments_plan():
     plan = planner()
     assert subgoals(plan, (15, 40), (15, 40), (15, 40)) == [20, 20, 20]
     assert subgoals(plan, (15, 0), (25, 40), (25, 40)) == [10, 20, 20]
@@ -71,5 +71,5 @@ def test_a_new_goal_or_a_reset_drops_only_that_worlds_plan():
     assert torch.equal(fresh["subgoal_latent"], 2 * fresh["subgoal"])
 
 
-def test_one_world_needs_no_batch():
+def test_one_environment_needs_no_batch():
     assert planner()(state((15, 40))[0])["subgoal"].tolist() == [20]

@@ -3,16 +3,16 @@ import math
 import pytest
 import torch
 from tensordict import TensorDict
-from torchrl.envs import check_env_specs
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import Compose, TransformedEnv, check_env_specs
 
-from mirage_tl.envs.maze import Maze
-from mirage_tl.envs.robots import Ant
-from mirage_tl.models.ppo import PPO
-from mirage_tl.runs import Run
+from mirage_tl import make_env
+from mirage_tl.maze.grid import Maze
+from mirage_tl.maze.robots import Ant
+from mirage_tl.runs.run import Run
 from mirage_tl.transforms import (
     BodyFrame,
     Compass,
-    Planner,
     ProgressReward,
     RandomHeading,
     VisitedPlaces,
@@ -58,22 +58,51 @@ def test_headings_change_at_the_stated_rate_and_on_reset():
     assert first.mean(0).abs().max() < 0.1
 
 
-def test_the_training_environment_matches_its_specs(tiny_run):
-    run = Run.open(tiny_run)
-    check_env_specs(PPO.from_run(run).make_env(run, 3))
+def test_the_training_environment_matches_its_specs():
+    policy, planner, robot, task = map(
+        Run.open("umaze").get, ("policy", "planner", "robot", "task")
+    )
+    check_env_specs(policy.training_env(task, policy.all_transforms(planner, robot), 3))
+
+
+@pytest.fixture
+def env():
+    transforms = RandomHeading(2, mean_steps=10), BodyFrame(Ant()), ProgressReward(Ant())
+    return TransformedEnv(make_env("umaze", 16, device="cpu", seed=0), Compose(*transforms))
+
+
+def test_there_is_one_reward_key(env):
+    assert env.reward_key == "reward"
+
+
+def test_an_action_alone_is_turned_from_the_frame_that_was_last_observed(env):
+    state, action = env.reset(), env.action_spec.rand()
+    assert state["symmetry"].any()
+    commands = env.transform.inv(TensorDict(action=action, batch_size=[16]))["action"]
+    assert torch.equal(commands, Ant().from_body_frame(action, state["symmetry"].long()))
+    assert not torch.equal(env.rand_step()["next", "observation"], state["observation"])
+
+
+def test_a_replay_buffer_keeps_the_actions_and_gains_the_body_state(env):
+    steps = env.rollout(3).flatten()
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(48), transform=BodyFrame(Ant()))
+    buffer.extend(steps.exclude("body_state"))
+    assert torch.equal(buffer.storage[:]["action"], steps["action"])
+    sample = buffer.sample(8)
+    torch.testing.assert_close(sample["body_state"], steps["body_state"][sample["index"]])
 
 
 def test_planning_and_the_training_reward_never_see_the_walls(monkeypatch):
     """With every view of the layout broken, a point that follows subgoals still rounds the U."""
     run = Run.open("umaze")
-    run.config.env.maze = None
+    run.config["env"].update(maze=None, robot="ant")
 
     def forbidden(*arguments):
         raise AssertionError("the learner read the maze's layout")
 
     monkeypatch.setattr(Maze, "__getattribute__", forbidden)
-    monkeypatch.setattr("mirage_tl.envs.maze.LAYOUTS", None)
-    transforms = Planner.from_run(run), BodyFrame(run.robot), ProgressReward(run.robot)
+    monkeypatch.setattr("mirage_tl.maze.grid.LAYOUTS", None)
+    transforms = run.get("planner"), BodyFrame(Ant()), ProgressReward(Ant())
 
     def arrive(position):
         state = outcome([position], [[1.0, 0, 0, 0]], [0.0])

@@ -17,9 +17,9 @@ runs:
   one way, directed, no bridging:
     config: controls
     overrides: ["bridging.planted=[]", damage.kind=one_way, graph.directed=true]
-  one way, directed, checked + feedback:
+  one way, checked + feedback:
     config: gaps
-    overrides: ["bridging.planted=[]", damage.kind=one_way, graph.directed=true]
+    overrides: ["bridging.planted=[]", damage.kind=one_way]
   97% removed, no bridging:
     config: controls
     overrides: ["bridging.planted=[]", damage.kind=random, damage.share=0.97]

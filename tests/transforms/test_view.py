@@ -1,11 +1,10 @@
 import torch
 
-from mirage_tl.config import ViewConfig
-from mirage_tl.models.view import View
+from mirage_tl.transforms.view import Sensor, View
 
 
 def look(position, seed=0, **settings):
-    return View(ViewConfig(size=64, **settings), 2, seed)(position)
+    return Sensor(View(size=64, **settings), 2, seed)(position)
 
 
 def test_the_map_is_the_same_in_every_run_and_only_the_noise_follows_the_seed():

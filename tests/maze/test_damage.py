@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from mirage_tl.config import DamageConfig, EnvConfig
-from mirage_tl.data.damage import bands, damaged
 from mirage_tl.data.trajectories import keep_steps
 from mirage_tl.errors import InputError
-from mirage_tl.presets import load_config
+from mirage_tl.maze.damage import Damage
+from mirage_tl.maze.grid import Maze
+
+U = Maze.of("umaze")
 
 
 def numbered(episode):
@@ -41,14 +42,13 @@ def test_exactly_the_kept_steps_are_left(rows):
 
 
 def test_three_bands_cut_the_three_corridors_of_the_u():
-    found = np.concatenate(bands(DamageConfig(width=6), EnvConfig(), seed=3), axis=1)
+    found = np.concatenate(Damage(width=6).boxes(U, np.random.default_rng(3)), axis=1)
     assert sorted(found.tolist()) == [[0, -4, 3, 2], [0, 4, 3, 2], [4, 0, 2, 3]]
 
 
 @pytest.mark.parametrize("width", [0.5, 2])
 def test_no_step_touches_or_jumps_a_band(wandering, width):
-    config = DamageConfig(kind="bands", width=width)
-    left = steps(damaged(wandering, config, EnvConfig(), 0))
+    left = steps(Damage(kind="bands", width=width)(wandering, U, 0))
     x, y = left.unbind(-1)
     assert len(left) > len(wandering) / 2
     assert ((x.amin(1) > width / 2) | (x.amax(1) < -width / 2)).all()
@@ -56,17 +56,17 @@ def test_no_step_touches_or_jumps_a_band(wandering, width):
 
 
 def test_one_way_data_runs_away_from_the_first_cell(wandering):
-    start, end = steps(damaged(wandering, DamageConfig(kind="one_way"), EnvConfig(), 0)).unbind(1)
+    start, end = steps(Damage(kind="one_way")(wandering, U, 0)).unbind(1)
     (x, y), (dx, dy) = start.T, (end - start).T
     for onward in (dx[(y > 2) & (x < 2)], -dy[y.abs() < 2], -dx[(y < -2) & (x < 2)]):
         assert (onward < 0).sum() < 0.1 * (onward > 0).sum()
 
 
 def test_random_damage_removes_its_share(wandering):
-    left = damaged(wandering, DamageConfig(kind="random", share=0.7), EnvConfig(), 0)
+    left = Damage(kind="random", share=0.7)(wandering, U, 0)
     assert len(steps(left)) / len(steps(wandering)) == pytest.approx(0.3, abs=0.03)
 
 
 def test_more_bands_than_corridors_are_refused():
     with pytest.raises(InputError, match="bands is 4, but this maze has 3"):
-        load_config("umaze-cut", ["damage.bands=4"])
+        Damage(kind="bands", bands=4).check(U)

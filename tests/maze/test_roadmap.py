@@ -3,18 +3,15 @@ import math
 import pytest
 import torch
 
-from mirage_tl.config import GraphConfig
-from mirage_tl.envs.maze import Maze
 from mirage_tl.errors import InputError
 from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import shortest_paths
-from mirage_tl.graph.roadmap import roadmap
+from mirage_tl.maze.grid import Maze
+from mirage_tl.maze.roadmap import roadmap
 
 
 def plain_roadmap(maze, thickness=4.0):
-    return roadmap(
-        Maze.of(maze, thickness=thickness), lambda points: points, GraphConfig(exposure_cost=0)
-    )
+    return roadmap(Maze.of(maze, thickness=thickness), lambda points: points, exposure_cost=0)
 
 
 @pytest.mark.parametrize(
