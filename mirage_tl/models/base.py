@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mirage_tl.data.modules import batches_done
+from mirage_tl.envs.robots import Robot
 from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError, MirageError
-from mirage_tl.parts.base import Stage, call, parameters
-from mirage_tl.parts.values import Count, Fraction, Positive, Widths
+from mirage_tl.parts.base import Stage, arguments, call, parameters
+from mirage_tl.parts.classes import describe, make
+from mirage_tl.parts.values import BatchSize, Count, Fraction, Positive, Widths
 
 
 class Model(Stage, LightningModule):
@@ -29,7 +31,7 @@ class Model(Stage, LightningModule):
 
     steps: Count = 1000
     """Optimiser steps."""
-    batch_size: Count = 256
+    batch_size: BatchSize = 256
     """Samples in each optimiser step, per device."""
     learning_rate: Positive = 2e-3
     """Adam's learning rate at the start."""
@@ -63,31 +65,29 @@ class Model(Stage, LightningModule):
         return needs | {"specs": True}
 
     def initialise(self, **inputs: Any) -> Self:
-        """Builds and prepares it. `specs` and `robot` follow from a `task` or `trajectories`.
+        """Builds and prepares it, once. `specs` and `robot` follow from a `task` or `trajectories`.
 
         If this has not been called, training calls it with the data module's attributes.
         """
+        if self.is_built:
+            return self
         if task := inputs.get("task"):
             inputs = {"specs": task.specs, "robot": task.make_robot()} | inputs
-        elif "trajectories" in inputs:
-            inputs = {"specs": Specs.of(inputs["trajectories"])} | inputs
-        if not self.is_built:
-            self.resolve(call(self.defaults, inputs)).construct(inputs)
-            call(self.prepare, inputs)
-        plain = (str, int, float, tuple, list, type(None))
-        settings = (self.arguments | self.resolved).items()
-        self.save_hyperparameters({k: v for k, v in settings if isinstance(v, plain)})
+        elif "trajectories" in inputs and "specs" not in inputs:
+            inputs["specs"] = Specs.of(inputs["trajectories"], recorded_elsewhere=True)
+        if "specs" not in inputs:
+            raise InputError(f"the {self.stage} has no sizes: call its `initialise` first")
+        self.resolve(call(self.defaults, inputs)).construct(inputs)
+        call(self.prepare, inputs)
         return self
 
     def construct(self, inputs: Mapping[str, Any]) -> None:
-        """Calls `build`, and keeps the `specs`."""
-        if "specs" not in inputs:
-            raise InputError(
-                f"the {self.stage} has no sizes: call its `initialise` with its inputs"
-            )
+        """Calls `build`, and keeps the `specs` and all else that a checkpoint can build it from."""
         self.specs: Specs = inputs["specs"]
-        call(self.build, inputs)
+        self._built_from = arguments(self.build, inputs)
+        self.build(**self._built_from)
         self.is_built = True
+        self.save_hyperparameters(_plain(self.arguments | self.resolved))
 
     def setup(self, stage: str) -> None:
         if not self.is_built:
@@ -103,11 +103,17 @@ class Model(Stage, LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.check_finite()
-        checkpoint["specs"] = self.specs.model_dump()
+        robot = describe(self._built_from.get("robot"))
+        inputs = {"specs": self.specs.model_dump(), "robot": robot}
+        checkpoint["inputs"] = _plain(self._built_from) | inputs
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not self.is_built:  # as under `load_from_checkpoint`
-            self.construct({"specs": Specs.model_validate(checkpoint["specs"])})
+            inputs = checkpoint["inputs"] | {"specs": Specs(**checkpoint["inputs"]["specs"])}
+            if inputs["robot"]:
+                inputs["robot"] = make(inputs["robot"], Robot, "robot")
+                inputs["robot"].specs = inputs["specs"]
+            self.construct(inputs)
 
     def check_finite(self) -> None:
         if not all(weights.isfinite().all() for weights in self.parameters()):
@@ -181,6 +187,17 @@ class LinearDecay(Callback):
         for optimiser, rate in pl_module.base_rates.items():
             if optimiser not in scheduled:
                 optimiser.param_groups[0]["lr"] = rate() * decay
+
+
+def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a checkpoint can hold and still be read without running any code."""
+
+    def is_plain(value: Any) -> bool:
+        if type(value) in (list, tuple):
+            return all(map(is_plain, value))
+        return value is None or isinstance(value, str | int | float)
+
+    return {name: value for name, value in values.items() if is_plain(value)}
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -50,7 +51,7 @@ class ForwardModel(Model):
     stage = "forward"
 
     batch_size = 128
-    members: Count = 5
+    members: Annotated[Count, Field(le=256)] = 5
     """Networks in the ensemble."""
     horizon: Count = 3
     """Steps unrolled in training (H in eq. 5)."""

@@ -49,6 +49,7 @@ class InverseModel(Model):
         self.network = mlp(2 * encoder_latent_size, self.hidden, outputs)
 
     def datamodule(self, graph: Data, trajectories: TensorDict, encoder: Any) -> Sampled:
+        self.initialise(trajectories=trajectories, encoder=encoder)
         sizes = self.batch_size, self.horizon
         if self.source == "paths":
             return PathData(graph, *sizes, batches=self.steps)
@@ -93,7 +94,10 @@ class InverseModel(Model):
 
 @dataclass(eq=False)
 class PathData(Sampled):
-    """The first 1 to `horizon` hops of shortest paths. One pair of nodes in twenty is held out."""
+    """The first 1 to `horizon` hops of shortest paths.
+
+    One pair of nodes in twenty is held out: only validation has routes between them, either way.
+    """
 
     graph: Data
     batch_size: int = 256
@@ -104,19 +108,27 @@ class PathData(Sampled):
         nodes, horizon = graph.num_nodes, self.horizon
         cost, next_hop = shortest_paths(graph.edge_index, graph.edge_weight, nodes)
         pairs = (cost.isfinite() & (cost > 0)).nonzero()  # (goal, start)
-        pairs = pairs[(torch.arange(len(pairs)) % HELD_OUT_EVERY == 0) == validation]
-        if not len(pairs):
+        first_hops = (pairs[:, 1] + next_hop[*pairs.T]) % HELD_OUT_EVERY
+        if len(first_hops.unique()) < 2:
             raise InputError("the graph has too few paths: set inverse.source=trajectories")
         edge = torch.zeros(nodes, nodes, dtype=torch.int32, device=device)
         edge[*graph.edge_index] = torch.arange(graph.num_edges, device=device).int()
 
-        def draw() -> TensorDict:
-            goal, node = pairs[torch.randint(len(pairs), (self.batch_size,))].T
+        def routes(count: int) -> Tensor:
+            """[at most count, horizon + 1] nodes. A pair is known by the sum of its two numbers."""
+            goal, node = pairs[torch.randint(len(pairs), (count,))].T
             most = torch.randint_like(node, 1, horizon + 1)
             hops = [node]
             for hop in range(horizon):
                 hops.append(torch.where(hop < most, next_hop[goal, hops[-1]], hops[-1]))
-            route = torch.stack(hops, dim=1)
+            is_held_out = (node + hops[-1]) % HELD_OUT_EVERY == first_hops[0]
+            return torch.stack(hops, dim=1)[is_held_out == validation]
+
+        def draw() -> TensorDict:
+            route = routes(2 * self.batch_size)
+            while len(route) < self.batch_size:
+                route = torch.cat([route, routes(HELD_OUT_EVERY * self.batch_size)])
+            route = route[: self.batch_size]
             edges = edge[route[:, :-1], route[:, 1:]]
             batch = {
                 "latents": graph.x[route],

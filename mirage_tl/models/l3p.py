@@ -61,7 +61,7 @@ def _denormals_flushed() -> Iterator[None]:
 
 
 class L3P(OnlinePolicy):
-    """A batch is one episode from each environment, and a training step is the updates that it earns.
+    """A batch is one episode from each environment, and a training step is the updates it earns.
 
     Given an `explorer`, as in a run whose `method` is MIRAGE, that stands in for the actor and is
     not trained: the distances and landmarks are then those of a PPO policy.
@@ -142,12 +142,8 @@ class L3P(OnlinePolicy):
         sizes = {"wavelength": 16.0 * specs.scale, "reach": 0.8 * specs.scale}
         sizes["num_envs"] = SERIAL_ENVS if specs.serial else 64
         if method == "l3p":
-            return sizes | {
-                "random_steps": 10_000,
-                "random_share": 0.2,
-                "noise": 0.2,
-                "must_stay": True,
-            }
+            exploration = {"random_steps": 10_000, "random_share": 0.2, "noise": 0.2}
+            return sizes | exploration | {"must_stay": True}
         # The explorer walks already, and uniform actions would trip it.
         return sizes | {"random_steps": 0, "random_share": 0.0, "noise": 0.1, "must_stay": False}
 
@@ -237,6 +233,7 @@ class L3P(OnlinePolicy):
         evaluation_apart: float | None = None,
     ) -> Rollouts:
         """With no `planner_search`, it is hindsight replay alone."""
+        self.initialise(task=task)
         self._search, short = planner_search, copy(task)
         short.episode_steps = self.episode_steps
 

@@ -29,7 +29,17 @@ from mirage_tl.models.muon import Muon
 from mirage_tl.models.networks import Normaliser, PolicyNetwork, gaussian
 from mirage_tl.models.policy import OnlinePolicy, Schedule, with_transforms
 from mirage_tl.parts.base import Part
-from mirage_tl.parts.values import AUTO, Auto, Count, Fraction, NumEnvs, Positive, Weight, Whole
+from mirage_tl.parts.values import (
+    AUTO,
+    Auto,
+    BatchSize,
+    Count,
+    Fraction,
+    NumEnvs,
+    Positive,
+    Weight,
+    Whole,
+)
 from mirage_tl.transforms import ProgressReward
 
 _OUTCOMES = ("reward", "done", "terminated", "diverged", "task_reward", "fallen")
@@ -85,7 +95,7 @@ class Learner(OnlinePolicy):
 
     steps: Whole = 8_000_000
     """Environment steps, over all devices. With none, the networks stay as they start."""
-    batch_size: Count = 2048
+    batch_size: BatchSize = 2048
     """Transitions in each minibatch."""
     learning_rate = 6e-4
     muon_learning_rate: Positive | None = 7e-3

@@ -112,11 +112,6 @@ class OfflinePolicy(Policy):
         self.robot, state, action = robot, robot.body_state_size, robot.action_size
         self.normaliser = Normaliser(state, _INPUT_LIMIT)
         self.mean = PolicyNetwork(self.normaliser, self.network or self.hidden, action, gain=0.01)
-
-    def prepare(self, trajectories: TensorDict) -> None:
-        data = HeadingData(trajectories, self.robot, 2**15, self.horizon, self.symmetry)
-        self.normaliser.update(data.sampler(False, self.device)()["body_state"], pooled=False)
-        state, action = self.robot.body_state_size, self.robot.action_size
         actor = TensorDictSequential(
             TensorDictModule(self.mean.layers, ["normalised"], ["loc"]),
             TensorDictModule(torch.ones_like, ["loc"], ["scale"]),
@@ -131,6 +126,10 @@ class OfflinePolicy(Policy):
         )
         self.iql.make_value_estimator(gamma=self.gamma)
         self._targets = SoftUpdate(self.iql, tau=_TARGET_RATE)
+
+    def prepare(self, trajectories: TensorDict) -> None:
+        data = HeadingData(trajectories, self.robot, 2**15, self.horizon, self.symmetry)
+        self.normaliser.update(data.sampler(False, self.device)()["body_state"], pooled=False)
 
     def datamodule(self, trajectories: TensorDict, robot: Robot) -> HeadingData:
         settings = self.batch_size, self.horizon, self.symmetry

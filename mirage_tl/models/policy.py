@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torchrl.data import Unbounded
 from torchrl.envs import Compose, Transform, TransformedEnv
 
@@ -101,7 +102,11 @@ class OnlinePolicy(Policy):
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         for each in self.trainer.lr_scheduler_configs:  # a user's, which steps once a rollout
-            each.scheduler.step()  # type: ignore[call-arg]
+            scheduler: Any = each.scheduler
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step()
+            elif (monitor := getattr(scheduler, "monitor", None)) in self.trainer.callback_metrics:
+                scheduler.step(self.trainer.callback_metrics[monitor])
 
     def validation_episodes(self, task: Task, transforms: Transform, **options: Any) -> TensorDict:
         env = task.env(VALIDATION_EPISODES, self.device, **options)

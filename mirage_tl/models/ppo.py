@@ -58,8 +58,8 @@ class Explorer(Learner):
     def defaults(self, specs: Specs) -> dict[str, Any]:
         return super().defaults(specs) | ({} if specs.serial else {"num_envs": 512})
 
-    def applies(self, specs: Specs, method: str) -> bool:
-        is_wanted = specs.states is None or self.start_from is not None
+    def applies(self, specs: Specs, method: str, policy_imitation: float | None) -> bool:
+        is_wanted = specs.states is None or self.start_from is not None or bool(policy_imitation)
         return is_wanted and specs.has_position and method != "l3p"
 
     def check(self, robot: Robot, start_policy: Any) -> None:
@@ -86,7 +86,7 @@ class Explorer(Learner):
             self.start_as(start_policy)
 
     def datamodule(self, task: Task) -> Rollouts:
-        return self.rollouts(task, partial(self.guided, self.task))
+        return self.initialise(task=task).rollouts(task, partial(self.guided, self.task))
 
     def transforms(self) -> list[Transform]:
         return [BodyFrame(self.robot, self.symmetry)]
@@ -170,28 +170,34 @@ class PPO(Learner):
         explorer_settings: Explorer | None,
     ) -> None:
         super().check()
-        explorer, graphless = explorer_settings, planner_source in ("none", "landmarks", "motion")
-        privileged = self.readout or self.asymmetric_critic or self.position
-        faults = {
-            f"policy.subgoal is {self.subgoal}, but planner.source=none gives no subgoal":
-                planner_source == "none" and self.subgoal != "none",
-            "with policy.subgoal=none the actor would never see the plan: set planner.source=none":
-                planner_source != "none" and self.subgoal == "none",
-            "landmarks guide a PPO policy that has raw inputs":
-                planner_source == "landmarks" and self.sees_latents,
-            "policy.readout decodes subgoals, which needs encoder.position_weight above 0":
-                self.readout and not encoder_position_weight,
-            "view.size hides the goal's position: it needs a graph, raw inputs and no goal":
-                view_size and (graphless or self.goal == "raw" or self.sees_latents),
-            "policy.imitation needs an explorer, and this run has none":
-                self.imitation and not explorer,
-            "states have no position, which the policy's frame, position, readout or critic needs":
-                not specs.has_position and (self.frame != "world" or privileged),
-            "policy.hidden differs from explorer.hidden: match them, or set warm_start=false":
-                explorer and self._starts_from(explorer) and self.hidden != explorer.hidden,
-        }  # fmt: skip
-        if found := [message for message, is_fault in faults.items() if is_fault]:
-            raise InputError(found[0])
+        if (planner_source == "none") != (self.subgoal == "none"):
+            raise InputError(
+                f"policy.subgoal is {self.subgoal}, but planner.source=none gives no subgoal"
+                if planner_source == "none"
+                else "with policy.subgoal=none the actor would never see the plan: set "
+                "planner.source=none"
+            )
+        if planner_source == "landmarks" and self.sees_latents:
+            raise InputError("landmarks guide a PPO policy that has raw inputs")
+        if self.readout and not encoder_position_weight:
+            raise InputError("policy.readout decodes subgoals: set encoder.position_weight above 0")
+        has_graph = planner_source not in ("none", "landmarks", "motion")
+        if view_size and (not has_graph or self.goal == "raw" or self.sees_latents):
+            raise InputError(
+                "view.size hides the goal's position: it needs a graph, raw inputs and no goal"
+            )
+        is_placed = self.frame != "world" or self.position or self.readout or self.asymmetric_critic
+        if is_placed and not specs.has_position:
+            raise InputError(
+                "states have no position, which this frame, position, readout or critic needs"
+            )
+        if not (explorer := explorer_settings):
+            if self.imitation:
+                raise InputError("policy.imitation needs an explorer, and this run has none")
+        elif self._starts_from(explorer) and self.hidden != explorer.hidden:
+            raise InputError(
+                "policy.hidden differs from explorer.hidden: match them, or set warm_start=false"
+            )
 
     def unused(self, explorer_settings: Explorer | None) -> set[str]:
         teaches = self.imitation or (explorer_settings and self._starts_from(explorer_settings))
@@ -314,6 +320,7 @@ class PPO(Learner):
         metric: Metric | None = None,
         explorer_symmetry: bool = True,
     ) -> Rollouts:
+        self.initialise(task=task, encoder=getattr(planner, "encoder", None))
         transforms = partial(self.all_transforms, planner, self.robot)
         is_privileged = self.imitation or self.wiring.critic_keys == _PRIVILEGED_KEYS
         privileged = [Privileged(self.robot, explorer_symmetry)] if is_privileged else []

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast, dataclass_transform, get_args, get_type_hints
 
@@ -68,7 +69,8 @@ class Part:
 
     def contents(self) -> Any:
         """Hashes of the files that it reads. By default, those that its settings name."""
-        values = [*self.arguments.values()]
+        listed = (v if isinstance(v, list | tuple) else [v] for v in self.arguments.values())
+        values = list(chain.from_iterable(listed))
         paths = [Path(each).expanduser() for each in values if isinstance(each, str | Path)]
         parts = [each.contents() for each in values if isinstance(each, Part)]
         return sorted(map(str, filter(None, parts))) + sorted(
@@ -118,12 +120,12 @@ def parameters(function: Callable[..., Any]) -> dict[str, bool]:
 
 
 def call(method: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
-    """Calls a method with those of the inputs that it names.
+    """Calls a part's method with those of the inputs that it names."""
+    return method(**arguments(method, inputs))
 
-    Args:
-        method: A part's method.
-        inputs: By name. `encoder_latent_size` may also be the `latent_size` of the `encoder`.
-    """
+
+def arguments(method: Callable[..., Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs that it names. `encoder_latent_size` may be the `latent_size` of the `encoder`."""
     given = {}
     for name, required in parameters(method).items():
         owner, _, setting = name.partition("_")
@@ -133,7 +135,7 @@ def call(method: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
             given[name] = getattr(inputs[owner], setting)
         elif required:
             raise InputError(f"{method.__qualname__} needs the input `{name}`")
-    return method(**given)
+    return given
 
 
 def _within(hint: Any) -> Iterator[Any]:
@@ -145,7 +147,7 @@ def _within(hint: Any) -> Iterator[Any]:
 
 @cache
 def class_settings(cls: Any) -> dict[str, list[str]]:
-    """The declared settings that can hold a part or a network, with any words that they take too."""
+    """The declared settings that can hold a part or a network, and any words that they take."""
     hints, found = get_type_hints(cls), {}
     for field in fields(cls):
         kinds = list(_within(hints[field.name]))

@@ -14,7 +14,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from jsonargparse import ArgumentParser, set_parsing_settings
+from jsonargparse import ArgumentParser
 from torch import nn
 
 from mirage_tl.errors import InputError, suggestion
@@ -22,8 +22,6 @@ from mirage_tl.parts.base import Part, class_settings, plain_settings
 from mirage_tl.parts.values import AUTO, validated
 
 Description = dict[str, Any]
-
-set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
 
 def class_path(cls: type) -> str:
@@ -52,13 +50,16 @@ def without_init_args(value: Any) -> Any:
     return values | settings
 
 
-def _with_init_args(value: Any) -> Any:
+def with_init_args(value: Any) -> Any:
+    """The value, with the settings of each class in it under `init_args`."""
     if isinstance(value, list):
-        return list(map(_with_init_args, value))
-    if not (isinstance(value, dict) and "class_path" in value):
+        return list(map(with_init_args, value))
+    if not isinstance(value, dict):
         return value
-    settings = {key: _with_init_args(each) for key, each in value.items()}
-    return {"class_path": settings.pop("class_path"), "init_args": settings}
+    values = {key: with_init_args(each) for key, each in value.items()}
+    if "class_path" not in values or values.keys() & {"init_args", "dict_kwargs"}:
+        return values
+    return {"class_path": values.pop("class_path"), "init_args": values}
 
 
 @cache
@@ -86,7 +87,7 @@ def _parse(cls: Any, description: Description, name: str) -> Any:
         record = validated(plain_settings(cls), settings, f"{name}.")
         settings |= record.model_dump(mode="json", exclude_unset=True, warnings=False)
     try:
-        return parser.parse_object({key: _with_init_args(each) for key, each in settings.items()})
+        return parser.parse_object(with_init_args(settings))
     except ArgumentError as error:
         raise InputError(f"{name}: {error}") from None
 
@@ -142,6 +143,7 @@ def foreign_classes(value: Any) -> Iterator[str]:
         for each in value:
             yield from foreign_classes(each)
     elif isinstance(value, dict):
+        value = without_init_args(value)
         path = str(value.get("class_path"))
         if not re.fullmatch(r"mirage_tl(\.[a-z]\w*)+\.[A-Z]\w*", path):
             yield path

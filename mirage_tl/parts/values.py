@@ -1,9 +1,18 @@
 """The kinds of value that settings take, and errors that name the faulty key."""
 
+from itertools import pairwise
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+)
 
 from mirage_tl.errors import InputError, suggestion
 
@@ -23,6 +32,12 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _bounded(widths: tuple[int, ...]) -> tuple[int, ...]:
+    if max(widths) > 2**14 or sum(a * b for a, b in pairwise(widths)) > 10**8:
+        raise ValueError("a layer has at most 16384 units, and a network at most 100M weights")
+    return widths
+
+
 _Number = BeforeValidator(_not_boolean)
 Auto = Annotated[T, WrapValidator(lambda value, check: value if value == AUTO else check(value))]
 Count = Annotated[int, Field(gt=0), _Number]
@@ -31,8 +46,9 @@ Seed = Annotated[int, Field(ge=0, lt=2**32), _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 Weight = Annotated[float, Field(ge=0), _Number]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number]
+BatchSize = Annotated[Count, Field(le=2**22)]
 NumEnvs = Annotated[int, Field(gt=0, le=MAX_ENVS), _Number]
-Widths = Annotated[tuple[Count, ...], Field(min_length=1)]
+Widths = Annotated[tuple[Count, ...], Field(min_length=1, max_length=64), AfterValidator(_bounded)]
 
 
 class Record(BaseModel):

@@ -5,7 +5,7 @@ A config is a plain dictionary. Beside the values of `Recipe`, each key is a par
 
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -43,7 +43,7 @@ from mirage_tl.parts.classes import (
 from mirage_tl.parts.values import AUTO, Record, Seed, validated
 from mirage_tl.runs import migrations
 from mirage_tl.runs.planning import Feedback, Imagination, Planning
-from mirage_tl.runs.trajectories import Collect
+from mirage_tl.runs.trajectories import Collect, Dataset
 from mirage_tl.transforms.view import View
 
 Config = dict[str, Any]
@@ -54,6 +54,7 @@ SECTIONS: dict[str, tuple[Any, Any]] = {
     "view": (View, View),
     "explorer": (Explorer, Explorer),
     "collect": (Stage, Collect),
+    "dataset": (Dataset, Dataset),
     "damage": (Damage, Damage),
     "encoder": (BaseEncoder, Encoder),
     "metric": (Metric, None),  # `auto`: Euclidean if states have a position, else between latents
@@ -78,16 +79,8 @@ PRESETS = {
     if path.stem not in (*SECTIONS, "offline-policy")  # those are for `fit`
 }
 MAX_CONFIG_BYTES = 100_000
-_TAKE_CLASSES = (
-    "robot",
-    "mode",
-    "backbone",
-    "network",
-    "extensions",
-    "edits",
-    "logger",
-    "callbacks",
-)
+_TAKE_CLASSES = {*SECTIONS, "robot", "mode", "backbone", "network", "extensions", "edits"}
+_TAKE_CLASSES |= {"logger", "callbacks"}
 
 
 class Recipe(Record):
@@ -135,27 +128,28 @@ def load_config(
     for override in overrides:
         with blaming(override):
             _override(changed, *override.split("=", 1))
-    if migrations.is_format_1(settings):
-        settings = migrations.upgraded_config(settings)
     folders = [] if str(source) in PRESETS else [Path(source).resolve().parent]
-    add_to_path([*settings.get("python_path", []), *folders])
     with blaming(source):
         changes = escaped(changes or {})
-        values = _merged([settings, OmegaConf.to_container(changed), changes])
-        values = resolved(values | {name: changes[name] for name in replace})
-        config = _recipe(values)
-        for name in (*SECTIONS, *(key for key in values if key not in (*config, *SECTIONS))):
-            config[name] = completed_section(name, values.get(name, {}))
-        if unknown := set(config["stages"]) - {*STAGES, *sections(config)}:
-            raise InputError(
-                f"stages lists {unknown.pop()}, which has no section with a class_path"
-            )
-    return with_section(config)
+        layers: list[Any] = [OmegaConf.to_container(changed), changes]
+        if migrations.is_format_1(settings):
+            settings = migrations.upgraded_config(settings)
+            if any({"env", "data"} & layer.keys() for layer in layers):
+                settings = migrations.with_auto(_config(settings, completed_section))
+        add_to_path([*settings.get("python_path", []), *folders])
+        values = _merged([settings, *layers]) | {name: changes[name] for name in replace}
+        return with_section(_config(resolved(values), completed_section))
 
 
-def _recipe(values: Config) -> Config:
+def _config(values: Config, describe: Callable[[str, Any], Any]) -> Config:
+    """The recipe's checked values, and what `describe` makes of each section."""
     own = {key: value for key, value in values.items() if key in Recipe.model_fields}
-    return validated(Recipe, own).model_dump()
+    config = validated(Recipe, own).model_dump()
+    for name in (*SECTIONS, *(key for key in values if key not in (*config, *SECTIONS))):
+        config[name] = describe(name, values.get(name, {}))
+    if unknown := set(config["stages"]) - {*STAGES, *sections(config)}:
+        raise InputError(f"stages lists {unknown.pop()}, which has no section with a class_path")
+    return config
 
 
 def with_section(config: Config, name: str | None = None, section: Any = None) -> Config:
@@ -176,16 +170,12 @@ def read_stored(path: Path) -> tuple[Config, Config | None]:
     old = values if migrations.is_format_1(values) else None
     with blaming(path):
         values = without_init_args(migrations.upgraded_config(old) if old else values)
-        config = _recipe(values)
-        for name in (*SECTIONS, *(key for key in values if key not in config)):
-            section = values.get(name, AUTO if name == "metric" else {})
-            config[name] = _with_class(name, section) if isinstance(section, dict) else section
-    return config, old
+        return _config(values, with_class), old
 
 
 def _override(settings: DictConfig, key: str, value: str = "") -> None:
     """As in Lightning, a class may be given by its name alone, and `key+=` adds to a list."""
-    takes_a_class = key.rstrip("+").rpartition(".")[2] in (*SECTIONS, *_TAKE_CLASSES)
+    takes_a_class = key.rstrip("+").rpartition(".")[2] in _TAKE_CLASSES
     if takes_a_class and re.fullmatch(r"(\w+\.)*[A-Z]\w+", value):
         value = f"{{class_path: {value}}}"
     if key.endswith("+"):
@@ -214,22 +204,35 @@ def _merged(layers: list[Any]) -> Any:
     merged = _merged([read_settings(recipes[-1], PRESETS, "preset")]) if recipes else {}
     for layer in layers:
         for name, section in layer.items():
-            if isinstance(section, str) and "." in section and name not in Recipe.model_fields:
-                section = layer[name] = {"class_path": section}
+            if name in Recipe.model_fields:
+                continue
+            layer[name] = section = _as_mapping(section)
             if isinstance(section, dict) and "class_path" in section and name in merged:
-                before = merged[name] if isinstance(merged[name], dict) else {}
-                old = _with_class(name, before).get("class_path")
-                if not (old and issubclass(import_class(section["class_path"]), import_class(old))):
+                old = with_class(name, merged[name])
+                new = import_class(section["class_path"])
+                if old == AUTO or not issubclass(new, import_class(old["class_path"])):
                     del merged[name]
         merged = OmegaConf.to_container(OmegaConf.merge(merged, layer))
     return merged
 
 
-def _with_class(name: str, section: Config) -> Config:
-    """The section, with the classes that it leaves unnamed."""
+def _as_mapping(section: Any) -> Any:
+    """A class may be given by its path alone."""
+    return {"class_path": section} if isinstance(section, str) and "." in section else section
+
+
+def with_class(name: str, section: Any) -> Any:
+    """A part's description, with the classes that it leaves unnamed. It imports nothing."""
+    if name == "metric" and section in (AUTO, {}):
+        return AUTO
+    section = _as_mapping(section)
+    if name not in SECTIONS and not (isinstance(section, dict) and "class_path" in section):
+        hint = suggestion(str(name), [*SECTIONS, *Recipe.model_fields])
+        raise InputError(f"unknown setting {name}: {hint}")
+    if not isinstance(section, dict):
+        raise InputError(f"{name} is a group of settings, not a value such as {section!r}")
     default = SECTIONS.get(name, (None, None))[1]
-    robot = section.get("robot") if name == "env" else None
-    if isinstance(robot, dict):
+    if name == "env" and isinstance(robot := section.get("robot"), dict):
         if not {"class_path", "gymnasium", "mjcf"} & robot.keys():
             raise InputError("env.robot needs an mjcf file, a gymnasium id or a class_path")
         default, kind = (
@@ -241,15 +244,8 @@ def _with_class(name: str, section: Config) -> Config:
 
 def completed_section(name: str, section: Any) -> Any:
     """A part's description with its class and all of its defaults."""
-    if name == "metric" and section in (AUTO, {}):
-        return AUTO
-    if name not in SECTIONS and not (isinstance(section, dict) and "class_path" in section):
-        raise InputError(
-            f"unknown setting {name}: {suggestion(name, [*SECTIONS, *Recipe.model_fields])}"
-        )
-    if not isinstance(section, dict):
-        raise InputError(f"{name} is a group of settings, not a value such as {section!r}")
-    return completed(_with_class(name, section), base_class(name), name)
+    section = with_class(name, section)
+    return AUTO if section == AUTO else completed(section, base_class(name), name)
 
 
 def read_settings(source: str | Path, named: dict[str, Path], kind: str) -> Config:

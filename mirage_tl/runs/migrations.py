@@ -15,11 +15,15 @@ from torch import Tensor
 from mirage_tl.envs.specs import Specs
 from mirage_tl.files import replacing
 from mirage_tl.graph.kmeans import nearest
+from mirage_tl.graph.metric import Euclidean
+from mirage_tl.parts.base import Part, call
+from mirage_tl.parts.classes import import_class, make
 from mirage_tl.parts.values import AUTO, flattened
 from mirage_tl.runs.artifacts import Artifact, load_tensors
 
 _SECTIONS = {"seed", "data", "env", "explorer", "collect", "encoder", "graph", "forward", "inverse"}
 _SECTIONS |= {"imagination", "planner", "policy", "evaluation", "trainer"}
+_OFFLINE = "mirage_tl.models.offline.OfflinePolicy"
 _RENAMED = {"waves.": "fourier.", "readout.": "decoding.", "representation.own_": "replaces."}
 _RENAMED |= {"replaces.encoder.waves.": "replaces.encoder.fourier."}
 _RENAMED_IN_TRAINING = {
@@ -40,7 +44,7 @@ def upgraded_config(old: dict[str, Any]) -> dict[str, Any]:
     iql = policy.pop("iql", {})
     if policy.pop("offline", False):
         kept = {name: policy[name] for name in ("hidden", "symmetry", "final_learning_rate_ratio")}
-        config["policy"] = {"class_path": "mirage_tl.models.offline.OfflinePolicy", **kept, **iql}
+        config["policy"] = {"class_path": _OFFLINE, **kept, **iql}
     if planner.get("source") == planner["bridge"] == "forward":
         planner["bridge"] = "inverse"  # the source overrides it, and was saved in its place
     body = env["robot"] if isinstance(env["robot"], dict) else {}
@@ -51,6 +55,24 @@ def upgraded_config(old: dict[str, Any]) -> dict[str, Any]:
         env["robot"] = robot
     elif env["maze"] is None:
         env.update(robot=AUTO, wall_thickness=AUTO)
+    return config
+
+
+def with_auto(config: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 saved what `auto` became. This undoes that, so that it can follow another task."""
+    env = config["env"]
+    if env.get("maze") is None:
+        return config
+    inputs = {"specs": make(env, Part, "env").specs, "method": config["method"]}
+    for section in config.values():
+        if isinstance(section, dict) and "class_path" in section:
+            plain = import_class(section["class_path"])()
+            values = call(plain.defaults, inputs | {"metric": Euclidean()})
+            derived = (k for k, v in values.items() if section[k] == v and not isinstance(v, str))
+            section.update(dict.fromkeys(derived, AUTO))
+    for name in ("wall_thickness", "robot"):
+        if make(env | {name: AUTO}, Part, "env").resolved[name] == env[name]:
+            env[name] = AUTO
     return config
 
 
@@ -77,7 +99,7 @@ def stored_specs(run: Any) -> Specs:
 
 
 def stored_key(artifact: Artifact, run: Any) -> str:
-    """That of the run's config under today's code, unless what it was made from has changed."""
+    """That of the run's config under this release, unless what it was made from has changed."""
     config, stage = flattened(run.format_1), artifact.kind
     is_given = stage == "trajectories" and run.data is not None
     settings = {} if is_given else flattened(artifact.settings)
@@ -96,22 +118,23 @@ def _renamed(tensors: dict[str, Tensor], *tables: dict[str, str]) -> dict[str, T
     return tensors
 
 
-def _is_kept(name: str, run: Any) -> bool:
+def _without(tensors: dict[str, Tensor], *prefixes: str) -> dict[str, Tensor]:
+    return {name: each for name, each in tensors.items() if not name.startswith(prefixes)}
+
+
+def _dropped(run: Any) -> list[str]:
     """L3P stored a copy of its graph, and an offline policy a critic that it never trained."""
-    is_offline = run.config["policy"].get("class_path", "").endswith("OfflinePolicy")
-    return not name.startswith(("graph.", "value.") if is_offline else "graph.")
+    return ["graph.", "value."] if run.config["policy"]["class_path"] == _OFFLINE else ["graph."]
 
 
 def upgraded_tensors(artifact: Artifact, run: Any) -> dict[str, Tensor]:
-    """Under today's names. A graph gains the fields that its run's settings stood for."""
+    """Under this release's names. A graph gains the fields that its run's settings stood for."""
+    if artifact.format != 1:
+        return artifact.tensors
     tensors = _renamed(artifact.tensors, _RENAMED)
     if artifact.kind in ("policy", "l3p"):
-        tensors = {
-            k: v for k, v in tensors.items() if _is_kept(k, run) and not k.startswith("novelty.")
-        }
-    for prefix in (
-        name.removesuffix("edge_index") for name in list(tensors) if name.endswith("edge_index")
-    ):
+        tensors = _without(tensors, "novelty.", *_dropped(run))
+    for prefix in [k.removesuffix("edge_index") for k in tensors if k.endswith("edge_index")]:
         settings = run.part("graph")
         fields = {
             "directed": torch.tensor(settings.directed),
@@ -145,8 +168,8 @@ def upgrade_folder(run: Any) -> None:
         path = run.checkpoint(stage)
         if path.is_file() and "key" not in (checkpoint := load_tensors(path)):
             weights = _renamed(checkpoint["state_dict"], _RENAMED, _RENAMED_IN_TRAINING)
-            checkpoint["state_dict"] = {
-                k: v for k, v in weights.items() if stage != "policy" or _is_kept(k, run)
-            }
+            checkpoint["state_dict"] = _without(
+                weights, *_dropped(run) if stage == "policy" else ()
+            )
             with replacing(path) as file:
                 torch.save(checkpoint | {"key": run.key(stage)}, file)
