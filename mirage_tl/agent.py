@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
 from tensordict import TensorDict
 from torch import Tensor
 from torchrl.envs import Compose, Transform, TransformedEnv
@@ -22,6 +23,8 @@ from mirage_tl.transforms.base import Observer, Values
 Observation = Mapping[str, ArrayLike] | ArrayLike
 
 _ROUTE_FIELDS = ("x", "observation", "pos")
+_OUTSIDE = 4.0  # times a wide gap between nodes: a point this far from all is outside the data
+_CHECK_EVERY = 16  # steps, while the goal stays the same
 
 
 class Route(NamedTuple):
@@ -44,7 +47,34 @@ class Route(NamedTuple):
 class _Outside(GoalEnv):
     """Stands for the caller's environment, since TorchRL's transforms read their parent's specs."""
 
-    _step = _reset = None
+    _reset = None
+
+
+class _Coverage:
+    """Warns once, if a position or a goal lies far from every one of a graph's [nodes, goal]."""
+
+    def __init__(self, nodes: Tensor) -> None:
+        self._tree = KDTree(np.unique(nodes.numpy(force=True), axis=0))
+        gaps = self._tree.query(self._tree.data, k=2)[0][:, 1]
+        self._reach = _OUTSIDE * np.quantile(gaps, 0.9, method="higher")
+        self._goal, self._calls, self._warned = b"", 0, False
+
+    def check(self, arrays: dict[str, np.ndarray]) -> None:
+        goal, self._calls = arrays["desired_goal"].tobytes(), self._calls + 1
+        if self._warned or (goal == self._goal and self._calls % _CHECK_EVERY):
+            return
+        self._goal = goal
+        for name, key in (("state", "achieved_goal"), ("goal", "desired_goal")):
+            points = arrays[key].reshape(-1, self._tree.m)
+            gaps = self._tree.query(points)[0]
+            if gaps.max(initial=0) > self._reach:
+                self._warned = True
+                warnings.warn(
+                    f"the {name} at {points[gaps.argmax()].round(2)} is outside the data that this "
+                    f"agent learned from: the nearest node of its graph is {gaps.max():.3g} away",
+                    stacklevel=5,  # past `act` and its decorator
+                )
+                return
 
 
 class Agent:
@@ -62,6 +92,8 @@ class Agent:
         self._traced: tuple[list[Transform], Callable[[Values], Tensor]] | None = None
         self._batch: tuple[int, ...] | None = None
         self._parent: TransformedEnv | None = None
+        nodes = getattr(getattr(planner, "graph", None), "pos", None)
+        self._coverage = _Coverage(nodes) if nodes is not None and self.specs.has_position else None
         self.reset()
 
     def make_transforms(self) -> Compose:
@@ -82,7 +114,10 @@ class Agent:
 
     @torch.inference_mode()
     def act(self, observation: Observation, goal: ArrayLike | None = None) -> np.ndarray:
-        """The action, or a batch of them. A changed goal is noticed, and planned for.
+        """The action, or a batch of them, in the range of the robot's own environment or model.
+
+        A changed goal is noticed, and planned for. The first state or goal that lies outside the
+        training data gives a warning.
 
         Args:
             observation: Gymnasium's goal dictionary, or a flat state or an image.
@@ -95,7 +130,7 @@ class Agent:
         chain = list(self.transforms.transforms)
         is_pure = all(getattr(each, "is_pure", False) for each in chain)
         if batch or self.device.type != "cpu" or not is_pure:
-            return self._act(seen, chain, self._advance).numpy(force=True)
+            return self.specs.to_native(self._act(seen, chain, self._advance).numpy(force=True))
         # For one robot, Python's share of each small operation is most of the time.
         if self._traced is None or self._traced[0] != chain:
             with warnings.catch_warnings(action="ignore"):  # that shapes become constants
@@ -104,7 +139,7 @@ class Agent:
                 )
             self._traced, self._before = (chain, trace), {}
         with torch.jit.optimized_execution(False):  # fusing would stall the next calls
-            return self._traced[1](seen).numpy()
+            return self.specs.to_native(self._traced[1](seen).numpy())
 
     @torch.inference_mode()
     def plan(self, observation: Observation, goal: ArrayLike | None = None) -> Route | list[Route]:
@@ -207,6 +242,8 @@ class Agent:
             arrays[key] = array = np.array(array, dtype=np.uint8 if is_image else np.float32)
             if not np.isfinite(array).all():
                 raise InputError(f"{key} holds NaN or infinity")
+        if self._coverage:
+            self._coverage.check(arrays)
         size, whole = robot.observation_size, arrays["observation"]
         arrays["observation"], forces = whole[..., :size], whole[..., size:]
         if "contact_forces" in self.actor.in_keys:

@@ -23,21 +23,6 @@ def test_an_mjcf_robot_trains_and_its_agent_loads_without_the_file(tiny_command)
     assert mirage_tl.load("run").act(seen).shape == (2,)
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ('ctrlrange="-1 1"', 'ctrlrange="0 1"', "ctrlrange"),
-        ('axis="1 0 0"', 'axis="0 0 1"', "slide along x and y"),
-        ('pos="0 0 0.5"', 'pos="1 0 0.5"', "x = y = 0"),
-        ("</mujoco>", "", "XML"),
-    ],
-)
-def test_a_model_that_does_not_fit_is_named(old, new, message):
-    Path("bad.xml").write_text(PUCK.read_text().replace(old, new))
-    with pytest.raises(InputError, match=f"(?s)bad.xml.*{message}"):
-        mirage_tl.make_env(robot={"mjcf": "bad.xml"})
-
-
 def test_a_gymnasium_goal_environment_goes_through_every_stage(tiny_command, capsys):
     robot = f"env.robot={{gymnasium: '{POINT_MAZE}', cell_size: 1}}"
     small = [

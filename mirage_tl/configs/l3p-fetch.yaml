@@ -2,7 +2,6 @@
 method: l3p
 env:
   robot: {gymnasium: "gymnasium_robotics:FetchPickAndPlace-v4", goal_radius: 0.05, cell_size: 0.2}
-  episode_steps: 50
 l3p:
   steps: 2000000
   episode_steps: 50

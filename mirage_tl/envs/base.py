@@ -52,6 +52,21 @@ class GoalEnv(EnvBase):
     def _set_seed(self, seed: int | None) -> None:
         """Does nothing where nothing is random."""
 
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        moving = tensordict.get("_step", None)
+        if moving is None:
+            return self._advance(tensordict["action"].detach(), None)
+        moving = moving.view(-1)
+        result = self._advance(tensordict["action"].detach(), moving)
+        result["reward"][~moving] = 0
+        for key in set(result.keys()) & set(tensordict.keys()) - {"reward"}:
+            result[key] = result[key].index_put((~moving,), tensordict[key][~moving])
+        return result
+
+    def _advance(self, action: Tensor, moving: Tensor | None) -> TensorDictBase:
+        """The outcome of [envs, action] values. With an [envs] mask, the others do not move."""
+        raise NotImplementedError
+
     def _reset_mask(self, tensordict: TensorDictBase | None) -> Tensor:
         """[envs, 1]: those that TorchRL asks to reset."""
         mask = None if tensordict is None else tensordict.get("_reset", None)

@@ -15,20 +15,22 @@ _DIVERGENCE = [
     int(mujoco.mjtWarning.mjWARN_BADQACC),
     int(mujoco.mjtWarning.mjWARN_BADCTRL),
 ]
+_STATE = mujoco.mjtState.mjSTATE_INTEGRATION  # the time, `qpos`, `qvel`, and then the rest
 
 
 class Physics(Protocol):
-    """A batch of worlds of one model. `qpos` and `qvel` are live views: copy what you keep."""
+    """A batch of simulations of one model. Its tensors are live views: copy what you keep."""
 
     qpos: Tensor  # [worlds, nq]
     qvel: Tensor  # [worlds, nv]
     external_forces: Tensor  # [worlds, bodies, 6] after a step, if the back end was asked for them
+    state: tuple[Tensor, ...]  # [worlds, ...] each: all that the next step depends on
 
     def step(self, control: Tensor) -> Tensor:
         """Holds [worlds, nu] controls for one action. Returns [worlds], true where diverged."""
 
     def reset(self, mask: Tensor) -> None:
-        """Puts the masked worlds back to the model's initial state."""
+        """Puts the masked worlds back to the model's first keyframe, or else its defaults."""
 
     def set_integrator(self, integrator: int) -> None:
         """Goes on from the same states with another `mujoco.mjtIntegrator`."""
@@ -45,6 +47,7 @@ class ThreadedPhysics:
         self._control = torch.from_numpy(self._batch.ctrl)
         self.qpos = torch.from_numpy(self._batch.qpos)
         self.qvel = torch.from_numpy(self._batch.qvel)
+        self.state = tuple(map(torch.from_numpy, (self._batch.state, self._batch.warning)))
 
     def step(self, control: Tensor) -> Tensor:
         self._control.copy_(control)
@@ -53,14 +56,15 @@ class ThreadedPhysics:
         return torch.from_numpy(self._batch.warning[:, _DIVERGENCE, 1].any(axis=1))
 
     def reset(self, mask: Tensor) -> None:
-        self._batch.reset(mask.numpy(), stage=mujoco.mjtStage.mjSTAGE_NONE.value)
+        keyframe = 0 if self._batch.model.nkey else -1
+        self._batch.reset(mask.numpy(), keyframe, stage=mujoco.mjtStage.mjSTAGE_NONE.value)
 
     def set_integrator(self, integrator: int) -> None:
         self._batch.expand("opt.integrator")[:] = integrator
 
 
 class ContactPhysics:
-    """As `ThreadedPhysics`, with the external forces that the stock environment reports.
+    """As `ThreadedPhysics`, with the external forces that the reference environment reports.
 
     Those come from `mj_rnePostConstraint` after the last RK4 stage, which `Batch` cannot call. So
     here each thread takes its worlds through one `MjData`, at the price of a loop in Python.
@@ -72,14 +76,16 @@ class ContactPhysics:
         self._pool = ThreadPoolExecutor(threads)
         self._data = [mujoco.MjData(model) for _ in range(threads)]
         self._shares = np.array_split(np.arange(worlds), threads)
-        self._initial = np.concatenate([model.qpos0, np.zeros(2 * model.nv)])
+        self._initial = np.zeros(mujoco.mj_stateSize(model, _STATE))
+        mujoco.mj_resetDataKeyframe(model, self._data[0], 0)  # with no keyframe, to the defaults
+        mujoco.mj_getState(model, self._data[0], self._initial, _STATE)
         self._states = np.tile(self._initial, (worlds, 1))
         self._controls = np.zeros((worlds, model.nu))
         self._forces = np.zeros((worlds, model.nbody, 6))
         self._warnings = np.zeros((worlds, mujoco.mjtWarning.mjNWARNING.value), dtype=int)
-        self.qpos, self.qvel, _ = torch.from_numpy(self._states).split(
-            (model.nq, model.nv, model.nv), dim=1
-        )
+        self.state: tuple[Tensor, ...] = (torch.from_numpy(self._states),)
+        self.qpos = self.state[0].narrow(1, 1, model.nq)
+        self.qvel = self.state[0].narrow(1, 1 + model.nq, model.nv)
         self.external_forces = torch.from_numpy(self._forces)
 
     def step(self, control: Tensor) -> Tensor:
@@ -88,16 +94,15 @@ class ContactPhysics:
         return torch.from_numpy(self._warnings[:, _DIVERGENCE].any(axis=1))
 
     def _advance(self, data: mujoco.MjData, worlds: np.ndarray) -> None:
-        model, kind = self._model, mujoco.mjtState
-        parts = int(kind.mjSTATE_QPOS) | int(kind.mjSTATE_QVEL) | int(kind.mjSTATE_WARMSTART)
+        model = self._model
         control, forces, warnings = data.ctrl, data.cfrc_ext, data.warning.number
         for world in worlds.tolist():
             state = self._states[world]
-            mujoco.mj_setState(model, data, state, parts)
+            mujoco.mj_setState(model, data, state, _STATE)
             control[:], warnings[:] = self._controls[world], 0
             mujoco.mj_step(model, data, self._frame_skip)
             mujoco.mj_rnePostConstraint(model, data)
-            mujoco.mj_getState(model, data, state, parts)
+            mujoco.mj_getState(model, data, state, _STATE)
             self._forces[world], self._warnings[world] = forces, warnings
 
     def reset(self, mask: Tensor) -> None:

@@ -41,14 +41,18 @@ class Robot(Part):
     observed_from: ClassVar[int] = 2  # the values of `qpos` that an observation leaves out
     contact_bodies: ClassVar[int] = 0  # those after the world body whose forces can be observed
     reset_noise: ClassVar[float] = 0.0  # uniform on `qpos`, and Gaussian on `qvel`
-    speed_limit: ClassVar[float | None] = None  # `qvel` is clipped to this before each action
+    bears_euler: ClassVar[bool] = False  # whether training may swap its integrator for Euler's
     step_seconds: ClassVar[float | None] = None
     velocity: ClassVar[Any] = slice(0)  # of the position, within an observation
     reference_env: ClassVar[str | None] = None  # the Gymnasium-Robotics id with this body
 
     def model(self) -> "mujoco.MjSpec":
-        """The body, with a floor and no walls. Its `qpos` starts with x and y."""
+        """The body, with no walls. Its `qpos` starts with x and y."""
         raise InputError("this robot is known from data alone: env.robot has no model to run")
+
+    def drive(self, control: Tensor, qpos: Tensor, qvel: Tensor) -> Tensor:
+        """The actuators' [envs, nu] controls. It may first change the state, in place."""
+        return control
 
     def observe(self, qpos: Tensor, qvel: Tensor) -> Tensor:
         """[..., observation], from [..., nq] and [..., nv] values."""
@@ -94,12 +98,16 @@ class Robot(Part):
         features, symmetry = self.to_body_frame(observation, offset, symmetric)
         return torch.cat([features, capped_distance(offset / self.scale)], dim=-1), symmetry
 
+    def __str__(self) -> str:
+        return type(self).__name__
+
     @cached_property
     def specs(self) -> Specs:
         """Measured from the model. A stored run sets them, so that it loads without the model."""
         model = self.model().compile()
         observation = self.observe(torch.zeros(model.nq), torch.zeros(model.nv))
-        return Specs(observation=observation.shape, goal=(2,), action=model.nu)
+        specs = Specs(observation=observation.shape, goal=(2,), action=model.nu)
+        return specs.with_action_range(*model.actuator_ctrlrange.T)
 
     @property
     def observation_size(self) -> int:

@@ -4,6 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mirage_tl.errors import InputError
 from mirage_tl.parts.values import Count, Positive, Record, Weight
 
 SERIAL_ENVS = 16  # the default number, where environments take turns
@@ -16,7 +20,11 @@ class Specs(Record):
     goal: tuple[Count, ...]
     """The shape of `desired_goal`."""
     action: Count
-    """The number of values in an action. Each lies in [-1, 1]."""
+    """The number of values in an action. To a learner, each lies in [-1, 1]."""
+    action_range: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """The lowest and the highest action in the environment's own units, unless those are ±1."""
+    episode_steps: Count | None = None
+    """The environment's own time limit, if it has one."""
     dtype: str = "float32"
     """Of an observation, as torch names it."""
     has_position: bool = True
@@ -58,6 +66,21 @@ class Specs(Record):
         if self.has_position:
             return (math.prod(self.observation) + self.goal[0],)
         return self.observation
+
+    def with_action_range(self, low: ArrayLike, high: ArrayLike) -> Self:
+        """These specs, for an environment whose actions lie between [action] or scalar bounds."""
+        bounds = np.array([np.broadcast_to(each, self.action) for each in (low, high)], float)
+        if not np.isfinite(bounds).all():
+            raise InputError(f"actions need finite bounds, not {bounds[0]} to {bounds[1]}")
+        is_unit = (bounds.T == (-1, 1)).all()
+        return self.changed(action_range=None if is_unit else tuple(map(tuple, bounds.tolist())))
+
+    def to_native(self, action: np.ndarray) -> np.ndarray:
+        """[..., action] values in [-1, 1], in the environment's own units."""
+        if self.action_range is None:
+            return action
+        low, high = np.array(self.action_range, action.dtype)
+        return (low + (action + 1) / 2 * (high - low)).clip(low, high)
 
     def changed(self, **facts: Any) -> Self:
         return self.model_copy(update=facts)

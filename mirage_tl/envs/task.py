@@ -1,11 +1,13 @@
 """A goal-reaching task: its specs, and batches of its environments."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torchrl.envs import EnvBase
+from torchrl.data import Bounded
+from torchrl.envs import ActionScaling, EnvBase, TransformedEnv
 
 from mirage_tl.envs.robots import Robot
 from mirage_tl.envs.specs import Specs
@@ -13,18 +15,22 @@ from mirage_tl.errors import InputError
 from mirage_tl.parts.base import Part, call
 from mirage_tl.parts.values import Count
 
+EPISODE_STEPS = 1000
+_OVERSHOOT, _OVERSHOOT_SHARE = 1.25, 0.01  # noise is often recorded before it is clipped
+_SPANS = 0.05  # actions span a range if they come within this share of both of its ends
+
 
 class Task(Part):
     """A subclass needs only `make_env`. To use a Gymnasium environment, see `GymnasiumTask`."""
 
-    episode_steps: Count = 1000
+    episode_steps: Count = EPISODE_STEPS
     """The time limit."""
 
     def make_env(self, *args: Any, **kwargs: Any) -> EnvBase:
         """A batch of `num_envs` TorchRL environments, on a `device` and with a `seed`.
 
         They give `observation`, `desired_goal` and, if a goal is not a whole observation,
-        `achieved_goal`. They take an `action` in [-1, 1], and decide for themselves what succeeds:
+        `achieved_goal`. They take a bounded `action`, and decide for themselves what succeeds:
         `reward` is 1 for each goal that is reached. They may add `at_goal`, and `diverged`.
         """
         raise NotImplementedError
@@ -32,14 +38,19 @@ class Task(Part):
     def env(
         self, num_envs: int, device: torch.device | str, seed: int | None = None, **options: Any
     ) -> EnvBase:
-        """`make_env`, with those of the options that it names, such as `stagger`."""
-        return call(self.make_env, {"num_envs": num_envs, "device": device, "seed": seed} | options)
+        """`make_env`, with those of the options that it names, and with actions in [-1, 1]."""
+        env = call(self.make_env, {"num_envs": num_envs, "device": device, "seed": seed} | options)
+        low, high = _action_bounds(env)
+        if (low == -1).all() and (high == 1).all():
+            return env
+        return TransformedEnv(env, ActionScaling(in_keys=[], out_keys=[]), auto_unwrap=False)
 
     @cached_property
     def specs(self) -> Specs:
         """Measured from an environment. A stored run sets them, and so needs none."""
-        env = self.env(1, "cpu", seed=0)
-        return Specs.of({**env.observation_spec, "action": env.action_spec})
+        env = call(self.make_env, {"num_envs": 1, "device": "cpu", "seed": 0})
+        specs = Specs.of({**env.observation_spec, "action": env.action_spec})
+        return specs.with_action_range(*_action_bounds(env))
 
     def make_robot(self) -> Robot:
         """The body, as far as anything is known of it."""
@@ -65,6 +76,53 @@ class Task(Part):
             )
         return data, ours
 
+    @property
+    def knows_actions(self) -> bool:
+        """Whether the range of actions is the task's to say. If not, it is the data's."""
+        return True
+
+    def adopt_actions(
+        self, data: TensorDict, specs: Specs, source: str, declared: Any = None
+    ) -> tuple[TensorDict, Specs]:
+        """Follows `adopt` for data from another program, and brings its actions into [-1, 1].
+
+        Their range is the (low, high) that the data has `declared`, and else the environment's.
+        Raises `InputError`, which names the `source`, if they do not fit it.
+        """
+        acted = data["episode"].diff(append=data["episode"][-1:] + 1) == 0
+        actions = data["action"][acted]
+        if not actions.any():
+            return data, specs
+        lowest, highest = actions.aminmax(dim=0)
+        spans_0_to_1 = (lowest >= 0) & (lowest < _SPANS) & (highest > 1 - _SPANS) & (highest <= 1)
+        bounds: Any = declared or specs.action_range or (0 if spans_0_to_1.all() else -1, 1)
+        if not self.knows_actions:
+            if not declared and actions.abs().max() > 1:
+                bounds = lowest.numpy(), highest.numpy()
+            specs = specs.with_action_range(*bounds)
+        low, high = (torch.as_tensor(each).to(actions) for each in bounds)
+        scaled = (actions - (high + low) / 2) / ((high - low) / 2).clamp(min=1e-12)
+        if (scaled.abs() > _OVERSHOOT).float().mean() > _OVERSHOOT_SHARE:
+            raise InputError(
+                f"{source} has actions from {lowest.min():.3g} to {highest.max():.3g}, which do "
+                f"not fit the range of {low.min():.3g} to {high.max():.3g}: rescale or clip them"
+            )
+        data["action"] = data["action"].index_put((acted,), scaled.clamp(-1, 1))
+        return data, specs
+
     def imports(self) -> list[str]:
-        """What an environment would import from outside, which a stored run needs trust for."""
+        """What an environment would import or read, which a stored run needs trust for."""
         return []
+
+    def save_copies(self, folder: Path) -> None:
+        """Keeps in a run's folder the files that it reads, so that the run stands alone."""
+
+    def use_copies(self, folder: Path, always: bool) -> None:
+        """Reads what `save_copies` left in the folder: `always`, or if the originals are gone."""
+
+
+def _action_bounds(env: EnvBase) -> tuple[Any, Any]:
+    """[action] arrays. Actions with no bounds are taken to lie in [-1, 1]."""
+    spec = env.action_spec_unbatched
+    bounds = (spec.low, spec.high) if isinstance(spec, Bounded) else torch.tensor([-1, 1])
+    return bounds[0].numpy(force=True), bounds[1].numpy(force=True)

@@ -53,6 +53,8 @@ class Evaluation(Part):
 
         In a maze, `backend` replaces the task's own. `gymnasium` is the reference environment.
         """
+        if hasattr(task, "play"):  # it has a protocol of its own
+            return task.play(agent, self.episodes, seed, progress)
         if isinstance(task, MazeTask):
             if backend == "gymnasium":
                 return play_reference(agent, task, self.episodes, seed, self.apart, progress)

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import imageio.v3 as iio
 import mujoco
@@ -12,8 +13,9 @@ from torchrl.envs import TransformedEnv
 from mirage_tl.agent import Agent
 from mirage_tl.data.rollouts import transitions
 from mirage_tl.errors import InputError, MirageError
-from mirage_tl.files import replacing
-from mirage_tl.maze.env import MazeEnv, build_model
+from mirage_tl.files import SIGNATURE, replacing
+from mirage_tl.maze.env import MazeEnv
+from mirage_tl.maze.scene import build_model
 
 _SIDE = 480  # pixels
 _FRAME_SECONDS = 0.1  # of the simulation, and the film runs at twice its speed
@@ -70,7 +72,8 @@ def film(agent: Agent, env: TransformedEnv, path: Path) -> None:
                 )
                 scene.ngeom += 1
             frames.append(renderer.render())
-    rate = {"fps": _FRAMES_A_SECOND}
-    options = rate if path.suffix == ".mp4" else {"duration": 1000 / rate["fps"], "loop": 0}
+    options: dict[str, Any] = {"duration": 1000 / _FRAMES_A_SECOND, "loop": 0, "comment": SIGNATURE}
+    if path.suffix == ".mp4":
+        options = {"fps": _FRAMES_A_SECOND, "output_params": ["-metadata", f"comment={SIGNATURE}"]}
     with replacing(path) as file:
-        file.write(iio.imwrite("<bytes>", frames, extension=path.suffix, **options))  # type: ignore[call-overload]
+        file.write(iio.imwrite("<bytes>", frames, extension=path.suffix, **options))

@@ -1,6 +1,7 @@
 """The batched maze environment, with the rules of Gymnasium-Robotics' continuing ant maze."""
 
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import mujoco
 import torch
@@ -11,50 +12,18 @@ from torchrl.data import Unbounded
 from mirage_tl.envs.base import GoalEnv, Integrator
 from mirage_tl.envs.physics import ContactPhysics, Physics, ThreadedPhysics
 from mirage_tl.envs.robots import Robot
-from mirage_tl.errors import InputError
+from mirage_tl.errors import InputError, SimulationError
 from mirage_tl.maze.grid import Maze
+from mirage_tl.maze.scene import build_model
 
-_FEW_WALLS = 40
 # A new goal is the first of these draws that is not already reached. All fail less than once in
 # 10⁸ times in the smallest maze, and a fixed count keeps the step free of host synchronisation.
 _GOAL_DRAWS = 8
 _NEAR_GOAL_DRAWS = 64  # below the full difficulty, a goal is one of the nearer of these
 # Staggered clocks share this many phases, so that most steps need no reset.
 _CLOCK_PHASES = 10
-
-
-def checked_model(robot: Robot) -> mujoco.MjSpec:
-    """The robot's model, provided that it can be placed and driven in a maze."""
-    spec = robot.model()
-    model, joint = spec.compile(), mujoco.mjtJoint
-    kinds = model.jnt_type[:2].tolist()
-    slides = kinds == [int(joint.mjJNT_SLIDE)] * 2 and model.jnt_axis[:2, :2].trace() == 2
-    if not (slides or kinds[:1] == [int(joint.mjJNT_FREE)]):
-        raise InputError(
-            f"{robot}: the first joint must be free, or the first two slide along x and y"
-        )
-    if slides and model.body_pos[model.jnt_bodyid[0], :2].any():
-        raise InputError(f"{robot}: the sliding body's pos must have x = y = 0")
-    if not model.nu or (model.actuator_ctrlrange != (-1, 1)).any():
-        raise InputError(f'{robot}: it needs actuators, each with ctrlrange="-1 1"')
-    return spec
-
-
-def build_model(robot: Robot, maze: Maze) -> mujoco.MjModel:
-    """The robot among the maze's walls, with the reference environment's physics."""
-    spec = checked_model(robot)
-    for (x, y), half_sides in zip(*maze.boxes(), strict=True):
-        half_size = (*half_sides, robot.wall_height / 2)
-        body, centre = spec.worldbody, (x, y, robot.wall_height / 2)
-        # A few walls are culled fastest as a static body each, in the broad phase. Many are culled
-        # fastest as geoms of the world, in its tree of bounding boxes. The contacts are the same.
-        if maze.walls.sum() <= _FEW_WALLS:
-            body, centre = body.add_body(pos=centre), (0, 0, 0)
-        box = mujoco.mjtGeom.mjGEOM_BOX
-        body.add_geom(type=box, pos=centre, size=half_size, contype=1, conaffinity=1)
-    model = spec.compile()
-    model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ISLAND)  # one robot, one island
-    return model
+_TELEPORT_REACH = 0.375  # cells from an entrance's centre
+_FEW_DIVERGENCES = 8
 
 
 class MazeEnv(GoalEnv):
@@ -63,7 +32,12 @@ class MazeEnv(GoalEnv):
     Reaching a goal pays 1. As in the reference environment, that step's observation still shows the
     goal that was reached, and the next step's shows the new one. Only the time limit ends an
     episode, unless the environment diverges: then the step repeats its last observation, pays
-    nothing, is marked `diverged` and `truncated`, and counts towards `divergences`.
+    nothing, is marked `diverged` and `truncated`, and counts towards `divergences`. So does a robot
+    that is thrown out of the maze. Once half of all episodes end so, a reset raises
+    `SimulationError`.
+
+    An action in [-1, 1] spans each actuator's control range. As in OGBench, a teleport shows on the
+    step after its entrance was reached, and that step is marked `teleported`.
 
     With `stagger`, the environments' time limits are spread out, and a reset leaves the clock
     running. With a `difficulty` below 1, goals are drawn from that share of them that lies nearest.
@@ -85,18 +59,25 @@ class MazeEnv(GoalEnv):
         backend: str | None = None,
         warp_room: tuple[int, int] = (48, 160),
     ) -> None:
+        if torch.device(device).type not in ("cpu", "cuda"):
+            raise InputError(f"MuJoCo runs on the CPU or on CUDA, not on {device}: choose the cpu")
         model = build_model(robot, maze)
         super().__init__(robot.specs, num_envs, device)
         self.robot, self.maze, self.episode_steps = robot, maze, episode_steps
+        self._model, self._simulator = model, (backend, warp_room)
         self._widths = model.nq, model.nv
-        self._integrators = {
-            "exact": int(model.opt.integrator),
-            "euler": int(mujoco.mjtIntegrator.mjINT_EULER),
-        }
+        exact, euler = int(model.opt.integrator), int(mujoco.mjtIntegrator.mjINT_EULER)
+        self._integrators = {"exact": exact, "euler": euler if robot.bears_euler else exact}
         self.integrator: Integrator = "exact"
         self._contact_forces = contact_forces
-        self.physics = self._make_physics(model, backend, warp_room)
-        self._cells = torch.tensor(maze.centres(~maze.walls), device=self.device).float()
+        self.physics = self._make_physics()
+        low, high = self._tensor(model.actuator_ctrlrange.T)
+        self._control_middle, self._control_reach = (high + low) / 2, (high - low) / 2
+        self._cells = self._tensor(maze.centres(maze.floor))
+        self._entrances = self._tensor(maze.centres(maze.mask(maze.entrances)))
+        self._exits = self._tensor(maze.centres(maze.mask(maze.exits)))
+        walls = self._tensor(maze.centres(maze.walls))
+        self._bounds = walls.amin(0) - maze.cell, walls.amax(0) + maze.cell
         self._random = torch.Generator(self.device)
         self._set_seed(seed)
         self._stagger = stagger
@@ -107,6 +88,8 @@ class MazeEnv(GoalEnv):
 
         self.goal = torch.zeros(num_envs, self.robot.goal_size, device=self.device)
         self.divergences = torch.zeros((), dtype=torch.long, device=self.device)
+        self._steps = 0
+        self._teleported = torch.zeros_like(self._paid)
         self._state = self._read_state()
         self._forces = torch.zeros(num_envs, self.robot.contact_size, device=self.device)
         self._clock = torch.zeros(num_envs, 1, dtype=torch.long, device=self.device)
@@ -116,10 +99,14 @@ class MazeEnv(GoalEnv):
         if contact_forces:
             forces = Unbounded(self._forces.shape, device=self.device)
             self.observation_spec["contact_forces"] = forces
+        if maze.entrances:
+            self.observation_spec["teleported"] = self.observation_spec["at_goal"].clone()
 
-    def _make_physics(
-        self, model: mujoco.MjModel, backend: str | None, warp_room: tuple[int, int]
-    ) -> Physics:
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.device)
+
+    def _make_physics(self) -> Physics:
+        model, (backend, warp_room) = copy(self._model), self._simulator
         num_envs, on_cpu = self.batch_size[0], self.device.type == "cpu"
         backend = backend or ("mujoco" if on_cpu else "warp")
         if backend == "warp":
@@ -132,8 +119,27 @@ class MazeEnv(GoalEnv):
         physics = ContactPhysics if self._contact_forces else ThreadedPhysics
         return physics(model, num_envs, self.robot.frame_skip)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"physics": [each.clone() for each in self.physics.state]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.physics = self._make_physics()
+        self.physics.set_integrator(self._integrators[self.integrator])
+        for live, saved in zip(self.physics.state, state["physics"], strict=True):
+            live.copy_(saved)
+
+    def to(self, device: torch.device | str | int) -> Self:
+        """A simulation stays on the device that it was made on."""
+        device = torch.device(device)
+        if device.type != self.device.type or device.index not in (None, self.device.index or 0):
+            raise InputError(
+                f"this environment simulates on {self.device}: make another with device='{device}'"
+            )
+        return self
+
     def set_integrator(self, integrator: Integrator) -> None:
-        """Switches between the benchmark's physics and Euler steps, which are 4 times cheaper."""
+        """Switches to Euler steps, which are 4 times cheaper, if the robot `bears_euler`."""
         if integrator != self.integrator:
             self.physics.set_integrator(self._integrators[integrator])
             self.integrator = integrator
@@ -142,7 +148,14 @@ class MazeEnv(GoalEnv):
         self._random.manual_seed(int(torch.randint(2**62, ())) if seed is None else seed)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        episodes = self.batch_size[0] * max(1, self._steps / self.episode_steps)
+        if (count := int(self.divergences)) > max(_FEW_DIVERGENCES, episodes / 2):
+            raise SimulationError(
+                f"the physics of {self.robot} diverged {count} times in {self._steps} steps of "
+                f"{self.batch_size[0]} environments: try a smaller timestep, or another integrator"
+            )
         mask = self._reset_mask(tensordict)
+        self._teleported = self._teleported & ~mask
         cells = len(self._cells)
         goal_cell = self._draw_index(cells, self.batch_size)
         start_cell = (goal_cell + 1 + self._draw_index(cells - 1, self.batch_size)) % cells
@@ -150,7 +163,7 @@ class MazeEnv(GoalEnv):
             start_cell, goal_cell = self._pairs[
                 self._draw_index(len(self._pairs), self.batch_size)
             ].T
-            self._paid &= ~mask
+            self._paid = self._paid & ~mask
 
         self.physics.reset(mask[:, 0])
         if noise := self.robot.reset_noise:
@@ -171,13 +184,30 @@ class MazeEnv(GoalEnv):
             self._clock = self._clock.masked_fill(mask, 0)
         return self._observe(*(torch.zeros_like(mask) for _ in range(3)))
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if limit := self.robot.speed_limit:
-            self.physics.qvel.clamp_(-limit, limit)
-        diverged = self.physics.step(tensordict.get("action").detach())[:, None]
+    def _advance(self, action: Tensor, moving: Tensor | None) -> TensorDictBase:
+        if moving is None:
+            return self._advance_all(action)
+        waiting = ~moving
+        memory = ("goal", "_state", "_forces", "_clock", "_paid", "_teleported")
+        before = {name: getattr(self, name)[waiting] for name in memory}
+        physics, divergences = [each[waiting] for each in self.physics.state], self.divergences
+        result = self._advance_all(action.masked_fill(waiting[:, None], 0))
+        for name, rows in before.items():
+            setattr(self, name, getattr(self, name).index_put((waiting,), rows))
+        for live, rows in zip(self.physics.state, physics, strict=True):
+            live[waiting] = rows
+        self.divergences = divergences + result["diverged"][moving].sum()
+        return result
+
+    def _advance_all(self, action: Tensor) -> TensorDictBase:
+        physics, (low, high) = self.physics, self._bounds
+        control = torch.addcmul(self._control_middle, action.clamp(-1, 1), self._control_reach)
+        diverged = physics.step(self.robot.drive(control, physics.qpos, physics.qvel))[:, None]
         state = self._read_state()
-        diverged = diverged | ~state.isfinite().all(-1, keepdim=True)
-        self.divergences += diverged.sum()
+        escaped = ((state[:, :2] < low) | (state[:, :2] > high)).any(-1, keepdim=True)
+        diverged = diverged | escaped | ~state.isfinite().all(-1, keepdim=True)
+        self._steps += 1
+        self.divergences = self.divergences + diverged.sum()
         self._state = torch.where(diverged, self._state, state)
         if self._contact_forces:
             forces = self.physics.external_forces[:, 1 : 1 + self.robot.contact_bodies]
@@ -194,7 +224,16 @@ class MazeEnv(GoalEnv):
             self.goal = torch.where(reached, draw(position), self.goal)
         else:
             reached, self._paid = reached & ~self._paid, reached | self._paid
+        if self.maze.entrances:
+            self._teleport(position)
         return result.set("reward", reached.float())
+
+    def _teleport(self, position: Tensor) -> None:
+        distance = (position[:, None] - self._entrances).norm(dim=-1).amin(1, keepdim=True)
+        self._teleported = distance <= _TELEPORT_REACH * self.maze.cell
+        exits = self._exits[self._draw_index(len(self._exits), self.batch_size)]
+        xy = self.physics.qpos[:, :2]
+        xy.copy_(torch.where(self._teleported, exits, xy))
 
     def _read_state(self) -> Tensor:
         return torch.cat([self.physics.qpos, self.physics.qvel], dim=-1).float()
@@ -213,6 +252,8 @@ class MazeEnv(GoalEnv):
         }
         if self._contact_forces:
             values["contact_forces"] = self._forces.clone()
+        if self.maze.entrances:
+            values["teleported"] = self._teleported
         return TensorDict(values, self.batch_size, device=self.device)
 
     def _within_reach(self, position: Tensor, goal: Tensor) -> Tensor:

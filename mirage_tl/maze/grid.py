@@ -3,24 +3,29 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import ndimage
 from scipy.sparse import csgraph, csr_array
 
 from mirage_tl.envs.robots import CELL_SIZE
 from mirage_tl.errors import InputError, suggestion
-from mirage_tl.maze.layouts import FLOOR, LAYOUTS, MAX_SIDE, OGBENCH, WALL
+from mirage_tl.maze.layouts import FLOOR, LAYOUTS, MAX_SIDE, WALL, Cells
 
 
 @dataclass(frozen=True)
 class Maze:
     """A grid of walls and floor, centred on the origin with row 0 at the top.
 
-    If it is `anchored`, as in OGBench, the cell (1, 1) is at the origin and row 0 at the bottom.
+    With an `origin`, as in OGBench and D4RL, row 0 is at the bottom, and the first cell's centre
+    lies that many cells along each axis. A robot in one of the `entrances` is teleported to one of
+    the `exits`, at random.
     """
 
     rows: tuple[str, ...]
     cell: float = CELL_SIZE
     thickness: float = CELL_SIZE  # of the walls
-    anchored: bool = False
+    origin: float | None = None
+    entrances: Cells = ()
+    exits: Cells = ()
 
     def __post_init__(self) -> None:
         if not any(self.rows) or max(len(self.rows), len(self.rows[0])) > MAX_SIDE:
@@ -43,7 +48,7 @@ class Maze:
         unvisited = {(row, column) for row, column in np.argwhere(~walls).tolist()}
         if len(unvisited) < 2:
             raise InputError("a maze needs at least two floor cells")
-        frontier = {min(unvisited)}
+        frontier = {min(unvisited), *self.exits}
         while frontier:
             unvisited -= frontier
             moves = ((0, 1), (0, -1), (1, 0), (-1, 0))
@@ -63,7 +68,8 @@ class Maze:
             return cls(tuple(layout), cell, thickness or cell)
         if layout not in LAYOUTS:
             raise InputError(f"{layout!r} is no maze and no file: {suggestion(layout, LAYOUTS)}")
-        return cls(LAYOUTS[layout], cell, thickness or cell, layout.startswith(OGBENCH))
+        rows, _, *placement = LAYOUTS[layout]
+        return cls(rows, cell, thickness or cell, *placement)  # type: ignore[arg-type]
 
     @property
     def jitter(self) -> float:
@@ -75,17 +81,30 @@ class Maze:
         """[rows, columns], true at a wall."""
         return np.array([[cell == WALL for cell in row] for row in self.rows])
 
+    @property
+    def floor(self) -> np.ndarray:
+        """[rows, columns], true where starts and goals lie: a robot can stay there, and leave."""
+        floor = ~self.walls & ~self.mask(self.entrances)
+        return floor & ndimage.binary_dilation(floor, [[0, 1, 0], [1, 0, 1], [0, 1, 0]])
+
+    def mask(self, cells: Cells) -> np.ndarray:
+        """[rows, columns], true at these cells."""
+        mask = np.zeros_like(self.walls)
+        for cell in cells:
+            mask[cell] = True
+        return mask
+
     def centres(self, cells: np.ndarray) -> np.ndarray:
         """The xy centres, [n, 2], of the cells that a [rows, columns] mask selects."""
         row, column = cells.nonzero()
         height, width = cells.shape
-        if self.anchored:
-            return self.cell * (np.stack([column, row], axis=-1) - 1.0)
+        if self.origin is not None:
+            return self.cell * (np.stack([column, row], axis=-1) + float(self.origin))
         return self.cell * np.stack([column + 0.5 - width / 2, height / 2 - row - 0.5], axis=-1)
 
     def passages(self) -> tuple[np.ndarray, np.ndarray]:
         """The floor cells' centres, [n, 2], and each step to a neighbouring one, [2, steps]."""
-        cells = self.centres(~self.walls)
+        cells = self.centres(self.floor)
         return cells, np.stack(
             np.isclose(np.abs(cells[:, None] - cells).sum(-1), self.cell).nonzero()
         )
@@ -115,7 +134,7 @@ class Maze:
         parts = [(self.centres(walls), (half, half))]
         if self.thickness < self.cell:
             reach = self.cell / 2
-            down = np.array([0, reach if self.anchored else -reach])
+            down = np.array([0, -reach if self.origin is None else reach])
             eastwards, southwards = np.zeros_like(walls), np.zeros_like(walls)
             eastwards[:, :-1] = walls[:, :-1] & walls[:, 1:]
             southwards[:-1] = walls[:-1] & walls[1:]

@@ -16,6 +16,7 @@ from mirage_tl.maze.layouts import OGBENCH
 from mirage_tl.maze.task import MazeTask
 
 _ENVS_AT_ONCE = 32
+_OGBENCH_ENVS = {"ogbench-ant": "antmaze", "ogbench-point": "pointmaze"}
 
 
 class _FarApart(gymnasium.Wrapper):
@@ -42,9 +43,9 @@ def make_reference_env(task: MazeTask, apart: float | None = None) -> gymnasium.
         raise InputError("env.maze is null, so there is no environment to play in")
     if maze.thickness != maze.cell:
         raise InputError("the reference environment has no thin walls: choose another backend")
-    if task.robot == "ogbench-ant" and maze.anchored:
+    if _is_ogbench(task):
         return _make_ogbench_env(task)
-    if (name := task.make_robot().reference_env) is None or maze.anchored:
+    if (name := task.make_robot().reference_env) is None or maze.origin is not None:
         raise InputError(
             "no reference environment has this robot in this maze: choose another backend"
         )
@@ -58,14 +59,18 @@ def make_reference_env(task: MazeTask, apart: float | None = None) -> gymnasium.
     Path(env.unwrapped.tmp_xml_file_path).unlink()  # it is loaded by now, and never cleaned up
     if apart is None:
         return env
-    return _FarApart(env, np.argwhere(~maze.walls)[maze.far_pairs(apart)])
+    return _FarApart(env, np.argwhere(maze.floor)[maze.far_pairs(apart)])
+
+
+def _is_ogbench(task: MazeTask) -> bool:
+    return task.robot in _OGBENCH_ENVS and str(task.maze).startswith(OGBENCH)
 
 
 def _make_ogbench_env(task: MazeTask) -> gymnasium.Env:
     if find_spec("ogbench") is None:
         raise InputError("this reference environment is OGBench's: pip install ogbench")
-    name = str(task.maze).removeprefix(OGBENCH)
-    env: Any = gymnasium.make(f"ogbench:antmaze-{name}-v0", max_episode_steps=task.episode_steps)
+    name = f"{_OGBENCH_ENVS[str(task.robot)]}-{str(task.maze).removeprefix(OGBENCH)}"
+    env: Any = gymnasium.make(f"ogbench:{name}-v0", max_episode_steps=task.episode_steps)
     Path(env.unwrapped.fullpath).unlink()  # as above
     return env
 
@@ -92,7 +97,8 @@ def _play_ogbench(
             for row in np.flatnonzero(reached == 0):
                 states[row], reached[row], *_ = envs[row].step(actions[row])
                 steps[row] += 1
-        fallen = agent.robot.has_fallen(torch.from_numpy(states[:, 2:]))[:, 0]
+        last = agent.robot.split_state(torch.from_numpy(states))
+        fallen = agent.robot.has_fallen(last["observation"])[:, 0]
         batch = {"goals": reached, "fallen": fallen, "task": tasks, "steps": steps}
         results.append(TensorDict(batch, [len(numbers)]))
     return torch.cat(results)
@@ -107,7 +113,7 @@ def play_reference(
     progress: bool = False,
 ) -> TensorDict:
     """Returns `goals` and `fallen` as [episodes]. Episode i is seeded with `seed` + i."""
-    if task.robot == "ogbench-ant":
+    if _is_ogbench(task):
         return _play_ogbench(agent, task, episodes, seed, progress)
     width = min(episodes, _ENVS_AT_ONCE)
     envs = gymnasium.vector.SyncVectorEnv([lambda: make_reference_env(task, apart)] * width)

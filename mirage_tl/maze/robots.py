@@ -12,32 +12,38 @@ from torch import Tensor
 
 from mirage_tl.envs.robots import Robot
 from mirage_tl.envs.specs import Specs
-from mirage_tl.errors import InputError
 
 if TYPE_CHECKING:
     import mujoco
 
 
-def read_mjcf(path: Any) -> "mujoco.MjSpec":
-    """The model in a file, provided that it compiles."""
-    import mujoco
+def _read(path: Any) -> "mujoco.MjSpec":
+    from mirage_tl.envs.mjcf import read_mjcf
 
-    try:
-        spec = mujoco.MjSpec.from_file(str(Path(path).expanduser()))
-        spec.compile()
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from None
-    return spec
+    return read_mjcf(path)
 
 
 class MJCFRobot(Robot):
     """A robot of which nothing is known but its model."""
 
     mjcf: str = ""
-    """A MuJoCo model, with its floor. Its `qpos` starts with x and y. Its controls span ±1."""
+    """A MuJoCo model, whose `qpos` starts with x and y, and whose actuators have a `ctrlrange`."""
+
+    copy: Path | None  # a run's own, which is read in the original's place
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.copy = None
 
     def model(self) -> "mujoco.MjSpec":
-        return read_mjcf(self.mjcf)
+        return self.file_model()
+
+    def file_model(self) -> "mujoco.MjSpec":
+        """The model as it is in the file, whatever a subclass's `model` makes of it."""
+        return _read(self.copy or self.mjcf)
+
+    def contents(self) -> Any:
+        """None of its own: the task hashes the model with all that it includes."""
 
     def __str__(self) -> str:
         return self.mjcf
@@ -56,13 +62,14 @@ class Ant(Robot):
     frame_skip = 5
 
     specs = Specs(observation=(27,), goal=(2,), action=8)
+    bears_euler = True
     contact_bodies = 13
     reference_env: ClassVar[str | None] = "AntMaze_UMaze-v5"
     step_seconds = 0.05
     velocity = slice(13, 15)
 
     def model(self) -> "mujoco.MjSpec":
-        return read_mjcf(files("gymnasium") / "envs/mujoco/assets/ant.xml")
+        return _read(files("gymnasium") / "envs/mujoco/assets/ant.xml")
 
     def has_fallen(self, observation: Tensor) -> Tensor:
         return self._cosine_of_tilt(observation) < 0
@@ -150,7 +157,6 @@ class Point(Robot):
     specs = Specs(observation=(4,), goal=(2,), action=2)
     reference_env = "PointMaze_UMaze-v3"
     observed_from = 0
-    speed_limit = 5.0
     step_seconds = 0.01
     velocity = slice(2, 4)
     wall_height = 0.4
@@ -158,7 +164,11 @@ class Point(Robot):
     def model(self) -> "mujoco.MjSpec":
         # Found without importing the package, which prints a notice about other environments.
         package = distribution("gymnasium-robotics")
-        return read_mjcf(package.locate_file("gymnasium_robotics/envs/assets/point/point.xml"))
+        return _read(package.locate_file("gymnasium_robotics/envs/assets/point/point.xml"))
+
+    def drive(self, control: Tensor, qpos: Tensor, qvel: Tensor) -> Tensor:
+        qvel.clamp_(-5, 5)
+        return control
 
     def to_body_frame(
         self, observation: Tensor, offset: Tensor, symmetric: bool = True
@@ -166,4 +176,59 @@ class Point(Robot):
         return super().to_body_frame(observation[..., self.velocity], offset)
 
 
-ROBOTS: dict[str, type[Robot]] = {"ant": Ant, "ogbench-ant": OGBenchAnt, "point": Point}
+class OGBenchPoint(Robot):
+    """The ball of OGBench's `pointmaze`. An action displaces it, and it sees only its position."""
+
+    frame_skip = 5
+    goal_radius = 1.0
+
+    specs = Specs(observation=(2,), goal=(2,), action=2)
+    observed_from = 0
+    step_seconds = 0.1
+    stride: ClassVar[float] = 0.2  # metres, for an action of 1
+
+    def model(self) -> "mujoco.MjSpec":
+        import mujoco
+
+        return mujoco.MjSpec.from_string("""
+            <mujoco>
+              <option timestep="0.02" integrator="RK4"/>
+              <default><geom conaffinity="0" friction="1 0.5 0.5" density="100"/></default>
+              <worldbody>
+                <light directional="true" pos="0 0 1.3"/>
+                <geom type="plane" size="100 100 0.2" conaffinity="1"/>
+                <body>
+                  <geom size="0.7" pos="0 0 0.7" rgba="0.7 0.5 0.3 1"/>
+                  <joint name="x" type="slide" axis="1 0 0"/>
+                  <joint name="y" type="slide" axis="0 1 0"/>
+                </body>
+              </worldbody>
+              <actuator>
+                <motor joint="x" ctrlrange="-1 1"/>
+                <motor joint="y" ctrlrange="-1 1"/>
+              </actuator>
+            </mujoco>""")
+
+    def drive(self, control: Tensor, qpos: Tensor, qvel: Tensor) -> Tensor:
+        qpos += self.stride * control.clamp(-1, 1)
+        qvel.zero_()
+        return torch.zeros_like(control)  # the physics only pushes it out of walls
+
+    def observe(self, qpos: Tensor, qvel: Tensor) -> Tensor:
+        return qpos.clone()
+
+    def split_state(self, state: Any) -> dict[str, Any]:
+        return {"observation": state, "achieved_goal": state[..., :2]}
+
+    def to_body_frame(
+        self, observation: Tensor, offset: Tensor, symmetric: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        return super().to_body_frame(observation[..., :0], offset)
+
+
+ROBOTS: dict[str, type[Robot]] = {
+    "ant": Ant,
+    "ogbench-ant": OGBenchAnt,
+    "point": Point,
+    "ogbench-point": OGBenchPoint,
+}

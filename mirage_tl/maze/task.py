@@ -1,8 +1,9 @@
 """A robot in a maze, as a task."""
 
+import hashlib
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import torch
 from pydantic import BeforeValidator, Field
@@ -14,13 +15,14 @@ from mirage_tl.envs.robots import Robot
 from mirage_tl.envs.specs import Specs
 from mirage_tl.envs.task import Task
 from mirage_tl.errors import InputError
-from mirage_tl.files import digest
-from mirage_tl.maze.given import check_maze, check_timing, has_widths_of, recognise_robot
+from mirage_tl.files import digest, replacing
+from mirage_tl.maze.given import check_maze, check_robot, has_widths_of, recognise_robot
 from mirage_tl.maze.grid import Maze
-from mirage_tl.maze.layouts import LAYOUTS, OGBENCH, read_layout, rows_of
-from mirage_tl.maze.robots import ROBOTS
+from mirage_tl.maze.layouts import LAYOUTS, WALL, parse_layout, read_layout, rows_of
+from mirage_tl.maze.robots import ROBOTS, MJCFRobot
 from mirage_tl.parts.values import AUTO, Auto, Count, Positive
 
+ROBOT_COPY = "robot.mjz"
 _SQUARES, _SQUARES_COVERED = 4, 12  # across a cell, and how many of its 16 a robot gets to
 
 
@@ -28,6 +30,8 @@ def _name_or_rows(maze: Any) -> Any:
     """A file is read here, so that a run folder holds the rows and does not need the file."""
     if not isinstance(maze, str | Path):
         return maze if maze is None else Maze(rows_of(maze)).rows
+    if isinstance(maze, str) and maze.lstrip().startswith(WALL * 2):
+        return Maze(parse_layout(maze)).rows
     if maze in LAYOUTS or not (path := Path(maze).expanduser()).is_file():
         Maze.of(str(maze))
         return maze
@@ -42,8 +46,8 @@ class MazeTask(Task):
 
     maze: Annotated[str | tuple[str, ...] | None, BeforeValidator(_name_or_rows)] = "umaze"
     """A maze's name or file, or its rows. With null, a run has only its data."""
-    robot: Literal["auto", "ant", "ogbench-ant", "point"] | Robot = AUTO
-    """The body. `auto` is the ant, OGBench's ant in its mazes, or with no maze the data's."""
+    robot: Literal["auto", "ant", "ogbench-ant", "point", "ogbench-point"] | Robot = AUTO
+    """The body. `auto` is the ant, a benchmark's own in its mazes, or with no maze the data's."""
     wall_thickness: Auto[Annotated[Positive, Field(ge=0.1)]] = AUTO
     """In metres, or a whole cell. Thinner walls run through their cells' centres."""
     backend: Literal["mujoco", "warp"] | None = None
@@ -56,7 +60,7 @@ class MazeTask(Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.maze is not None:
-            self.resolve({"robot": "ogbench-ant" if str(self.maze).startswith(OGBENCH) else "ant"})
+            self.resolve({"robot": LAYOUTS[self.maze].robot if self.maze in LAYOUTS else "ant"})
             self.resolve({"wall_thickness": (cell := self._robot.cell_size)})
             if self.wall_thickness > cell:
                 raise InputError(f"wall_thickness is more than a cell, which is {cell} m")
@@ -84,9 +88,9 @@ class MazeTask(Task):
         if self.robot == AUTO:
             raise InputError("env.maze is null, so the run needs --data, or else --maze")
         if self.layout and not isinstance(self.robot, str):
-            from mirage_tl.maze.env import checked_model
+            from mirage_tl.maze.scene import build_model
 
-            checked_model(self._robot)
+            build_model(self._robot, self.layout)
         cells = int((~self.layout.walls).sum()) if self.layout else 0
         return self._robot.specs.changed(scale=self._robot.scale, cells=cells)
 
@@ -112,8 +116,8 @@ class MazeTask(Task):
         if self.robot == AUTO:
             self.specs = self._specs_of(data)
         robot = self.make_robot()
+        check_robot(source, data, robot)
         if has_widths_of(robot, data):
-            check_timing(source, data, robot)
             data["observation"] = data["observation"][:, : robot.observation_size]
         data, specs = super().adopt(data, source)
         if self.layout:
@@ -123,6 +127,10 @@ class MazeTask(Task):
             specs = specs.changed(cells=len(squares) / _SQUARES_COVERED)
         return data, specs
 
+    @property
+    def knows_actions(self) -> bool:
+        return self.robot != AUTO or self.specs.robot is not None
+
     def _specs_of(self, data: TensorDict) -> Specs:
         if name := recognise_robot(data):
             return ROBOTS[name]().specs.changed(scale=ROBOTS[name]().scale, robot=name)
@@ -130,7 +138,32 @@ class MazeTask(Task):
         return Specs.of(data, scale=cell / 4 if cell else 1.0)
 
     def contents(self) -> Any:
-        """That of a user's robot is its model as MuJoCo read it, so with any included files."""
+        """That of a user's robot is its model as MuJoCo read it, with its includes and assets."""
         if isinstance(self.robot, str) or self.maze is None:
             return None
-        return digest([self.robot.model().to_xml(), self.robot.contents()])
+        from mirage_tl.envs.mjcf import packed, unpacked
+
+        robot = self.robot
+        if isinstance(robot, MJCFRobot):
+            archive = robot.copy.read_bytes() if robot.copy else packed(robot.file_model())
+        else:
+            archive = packed(robot.model())
+        files = [hashlib.sha256(each).hexdigest() for each in unpacked(archive).values()]
+        return digest([files, robot.contents()])
+
+    def imports(self) -> list[str]:
+        robot = self.robot
+        return [robot.mjcf] if isinstance(robot, MJCFRobot) and not robot.copy else []
+
+    def save_copies(self, folder: Path) -> None:
+        if self.imports():
+            from mirage_tl.envs.mjcf import packed
+
+            with replacing(folder / ROBOT_COPY) as file:
+                file.write(packed(cast(MJCFRobot, self.robot).file_model()))
+
+    def use_copies(self, folder: Path, always: bool) -> None:
+        robot, copy = self.robot, folder / ROBOT_COPY
+        is_kept = copy.is_file() and not copy.is_symlink()
+        if isinstance(robot, MJCFRobot) and is_kept:
+            robot.copy = copy if always or not Path(robot.mjcf).expanduser().exists() else None

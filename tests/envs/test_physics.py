@@ -1,12 +1,15 @@
 """Both back ends, against the reference Gymnasium environment."""
 
+import pickle
+from copy import deepcopy
+
 import mujoco
 import numpy as np
 import pytest
 import torch
 
 from mirage_tl import make_env
-from mirage_tl.errors import SimulationError
+from mirage_tl.errors import InputError, SimulationError
 from mirage_tl.maze.reference import make_reference_env
 from mirage_tl.maze.task import MazeTask
 
@@ -174,3 +177,51 @@ def test_warp_steps_the_other_robots_as_c_mujoco_does(robot):
         expected, ours = step(exact, action), step(warp, action)
         errors.append((ours["observation"] - expected["observation"]).abs().amax(-1))
     assert torch.cat(errors).quantile(0.95) < 1e-3
+
+
+POINT_MAZE = {"robot": {"gymnasium": "gymnasium_robotics:PointMaze_UMaze-v3"}, "device": "cpu"}
+
+
+@pytest.mark.parametrize("options", [*PHYSICS, POINT_MAZE])
+def test_an_environment_outside_the_step_mask_waits_and_then_goes_on_as_if_it_had_not(options):
+    env, twin = (make_env(num_envs=2, seed=0, episode_steps=2, **options) for _ in range(2))
+    action = torch.full_like(env.action_spec.zero(), 0.3)
+    state, _ = env.reset(), twin.reset()
+    first, second = step(twin, action), step(twin, action)
+    state.update({"action": action, "_step": torch.tensor([True, False], device=env.device)})
+    after = env.step(state)["next"].cpu()
+    torch.testing.assert_close(after["observation"][0], first["observation"][0], atol=1e-3, rtol=0)
+    assert torch.equal(after["observation"][1], state["observation"][1].cpu())
+    later = step(env, action)
+    expected = torch.stack([second["observation"][0], first["observation"][1]])
+    torch.testing.assert_close(later["observation"], expected, atol=1e-3, rtol=0)
+    assert later["truncated"][:, 0].tolist() == [True, False]
+
+
+@pytest.mark.parametrize("options", PHYSICS)
+@pytest.mark.parametrize("duplicate", [deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_goes_on_from_the_same_state_and_shares_nothing(options, duplicate):
+    env, action = make_env(num_envs=2, seed=0, **options), torch.full((2, 8), 0.3)
+    env.set_integrator("euler")
+    env.rollout(2)
+    twin = duplicate(env)
+    for _ in range(2):
+        theirs, ours = step(twin, action), step(env, action)
+        torch.testing.assert_close(theirs["observation"], ours["observation"], atol=1e-3, rtol=0)
+        assert torch.equal(twin.reset()["desired_goal"], env.reset()["desired_goal"])
+
+
+def test_a_device_that_cannot_simulate_is_named(monkeypatch):
+    import warp
+
+    from mirage_tl.envs.warp_physics import WarpPhysics
+
+    env = make_env(device="cpu")
+    assert env.to("cpu") is env
+    with pytest.raises(InputError, match="make another with device='cuda'"):
+        env.to("cuda")
+    with pytest.raises(InputError, match="not on mps"):
+        make_env(device="mps")
+    monkeypatch.setattr(warp, "is_cuda_available", lambda: False)
+    with pytest.raises(InputError, match="driver R580"):
+        WarpPhysics(env.robot.model().compile(), 1, 1, torch.device("cuda"))
