@@ -58,47 +58,44 @@ class Task(Part):
         robot.specs = self.specs
         return robot
 
+    @property
+    def has_env(self) -> bool:
+        """Whether it can make environments. If not, given data says what its actions' range is."""
+        return True
+
     def adopt(self, data: TensorDict, source: str) -> tuple[TensorDict, Specs]:
         """Given trajectories as this task's learners take them, and their specs.
 
-        Raises `InputError`, which names the `source`, if the data is from another task.
+        Actions are taken to be in the environment's own range. Where that is [-1, 1] and they all
+        span just [0, 1], they were recorded in that. Raises `InputError`, which names the `source`,
+        if the data is from another task.
         """
         ours = self.specs
         data.setdefault("action", torch.zeros(()).expand(len(data), ours.action))
         theirs = Specs.of(data)
         if (theirs.state, theirs.action) != (ours.state, ours.action):
+            hint = ": if some columns are its position, name them with --position"
             shapes = (
                 f"{key} {tuple(rows.shape[1:])}" for key, rows in data.items() if rows.ndim > 1
             )
             raise InputError(
                 f"{source} has the shapes {', '.join(shapes)}, but this run's task has observation "
                 f"{ours.observation}, goal {ours.goal}, action ({ours.action},)"
+                + (hint if ours.has_position and not theirs.has_position else "")
             )
-        return data, ours
+        return data, self._scale_actions(data, ours, source)
 
-    @property
-    def knows_actions(self) -> bool:
-        """Whether the range of actions is the task's to say. If not, it is the data's."""
-        return True
-
-    def adopt_actions(
-        self, data: TensorDict, specs: Specs, source: str, declared: Any = None
-    ) -> tuple[TensorDict, Specs]:
-        """Follows `adopt` for data from another program, and brings its actions into [-1, 1].
-
-        Their range is the (low, high) that the data has `declared`, and else the environment's.
-        Raises `InputError`, which names the `source`, if they do not fit it.
-        """
+    def _scale_actions(self, data: TensorDict, specs: Specs, source: str) -> Specs:
+        """Brings recorded actions from the environment's range into [-1, 1], in `data` itself."""
         acted = data["episode"].diff(append=data["episode"][-1:] + 1) == 0
         actions = data["action"][acted]
         if not actions.any():
-            return data, specs
+            return specs
         lowest, highest = actions.aminmax(dim=0)
         spans_0_to_1 = (lowest >= 0) & (lowest < _SPANS) & (highest > 1 - _SPANS) & (highest <= 1)
-        bounds: Any = declared or specs.action_range or (0 if spans_0_to_1.all() else -1, 1)
-        if not self.knows_actions:
-            if not declared and actions.abs().max() > 1:
-                bounds = lowest.numpy(), highest.numpy()
+        bounds: Any = specs.action_range or (0 if spans_0_to_1.all() else -1, 1)
+        if not self.has_env:
+            bounds = (lowest.numpy(), highest.numpy()) if actions.abs().max() > 1 else bounds
             specs = specs.with_action_range(*bounds)
         low, high = (torch.as_tensor(each).to(actions) for each in bounds)
         scaled = (actions - (high + low) / 2) / ((high - low) / 2).clamp(min=1e-12)
@@ -108,7 +105,7 @@ class Task(Part):
                 f"not fit the range of {low.min():.3g} to {high.max():.3g}: rescale or clip them"
             )
         data["action"] = data["action"].index_put((acted,), scaled.clamp(-1, 1))
-        return data, specs
+        return specs
 
     def imports(self) -> list[str]:
         """What an environment would import or read, which a stored run needs trust for."""

@@ -1,6 +1,5 @@
 """Given data in a maze: recognising its robot, and checking that it is this maze's."""
 
-import torch
 from tensordict import TensorDict
 
 from mirage_tl.envs.robots import Robot
@@ -29,7 +28,8 @@ def _step_seconds(robot: Robot, data: TensorDict) -> float | None:
     rows = (data["episode"].diff() == 0).nonzero()[:: 1 + len(data) // _SAMPLE, 0]
     moved = (data["achieved_goal"][rows + 1] - data["achieved_goal"][rows]).flatten()
     velocity = (data["observation"][rows] + data["observation"][rows + 1])[:, robot.velocity] / 2
-    if not velocity.numel() or not torch.cosine_similarity(moved, velocity.flatten(), dim=0) > 0.9:
+    aligned = 0.9 * moved.norm() * velocity.norm()
+    if not velocity.numel() or (moved * velocity.flatten()).sum() <= aligned:
         return None
     return float(moved.norm() / velocity.norm())
 

@@ -1,6 +1,7 @@
 """A robot in a maze, as a task."""
 
 import hashlib
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
@@ -11,7 +12,7 @@ from tensordict import TensorDict
 
 from mirage_tl.data.datasets import guess_cell_size, visits
 from mirage_tl.envs.base import GoalEnv
-from mirage_tl.envs.robots import Robot
+from mirage_tl.envs.robots import CELL_SIZE, Robot
 from mirage_tl.envs.specs import Specs
 from mirage_tl.envs.task import Task
 from mirage_tl.errors import InputError
@@ -69,8 +70,9 @@ class MazeTask(Task):
     def _robot(self) -> Robot:
         if isinstance(self.robot, Robot):
             return self.robot
-        name = self.specs.robot if self.robot == AUTO else self.robot
-        return ROBOTS[name]() if name else super().make_robot()
+        if self.robot != AUTO:
+            return ROBOTS[self.robot]()
+        return ROBOTS.get(self.specs.robot or "", Robot)(cell_size=CELL_SIZE * self.specs.scale)
 
     def make_robot(self) -> Robot:
         self._robot.specs = self.specs
@@ -116,6 +118,10 @@ class MazeTask(Task):
         if self.robot == AUTO:
             self.specs = self._specs_of(data)
         robot = self.make_robot()
+        flat = (robot.observed_from + robot.observation_size,)
+        if self.has_env and "achieved_goal" not in data and data["observation"].shape[1:] == flat:
+            with suppress(InputError):  # a robot that sees other values has no known columns
+                data.update(robot.split_state(data["observation"]))
         check_robot(source, data, robot)
         if has_widths_of(robot, data):
             data["observation"] = data["observation"][:, : robot.observation_size]
@@ -128,14 +134,16 @@ class MazeTask(Task):
         return data, specs
 
     @property
-    def knows_actions(self) -> bool:
-        return self.robot != AUTO or self.specs.robot is not None
+    def has_env(self) -> bool:
+        return self.maze is not None
 
     def _specs_of(self, data: TensorDict) -> Specs:
-        if name := recognise_robot(data):
-            return ROBOTS[name]().specs.changed(scale=ROBOTS[name]().scale, robot=name)
-        cell = guess_cell_size(data) if "achieved_goal" in data else None
-        return Specs.of(data, scale=cell / 4 if cell else 1.0)
+        cell = guess_cell_size(data) if "achieved_goal" in data else 0
+        specs = Specs.of(data, scale=cell / CELL_SIZE or 1.0, robot=recognise_robot(data))
+        if specs.robot is None:
+            return specs
+        known = ROBOTS[specs.robot]().specs  # the data may have contact forces, or no actions
+        return specs.changed(observation=known.observation, action=known.action)
 
     def contents(self) -> Any:
         """That of a user's robot is its model as MuJoCo read it, with its includes and assets."""

@@ -145,34 +145,34 @@ def test_so_it_does_in_a_torchrl_environment_of_a_users_own():
     assert Wide().specs.action_range == ((0, 0), (1, 1))
 
 
+ROOM = ("#####", "#...#", "#...#", "#...#", "#####")
 UNIT = torch.tensor([[-1, -1], [1, 1], [0.5, -0.2], [0, 0]])  # the last row has no action
 
 
-def adopted(task, low, high, declared=None):
+def adopted(task, low, high):
     low, high = torch.tensor(low), torch.tensor(high)
     actions = (low + (UNIT + 1) / 2 * (high - low)) * torch.tensor([[1], [1], [1], [0]])
     rows = {key: torch.randn(4, 2) for key in ("observation", "achieved_goal")}
     data = TensorDict(rows | {"action": actions, "episode": torch.zeros(4).long()}, [4])
-    return task.adopt_actions(*task.adopt(data, "my data"), "my data", declared)
+    return task.adopt(data, "my data")
 
 
 @pytest.mark.parametrize(
-    ("task", "low", "high", "declared", "action_range"),
+    ("task", "low", "high", "action_range"),
     [
-        (conveyor, [0, 10], [1, 20], None, ((0, 10), (1, 20))),
-        (lambda: MazeTask(maze=None, robot="ogbench-point"), -1, 1, None, None),
-        (lambda: MazeTask(maze=None, robot="ogbench-point"), 0, 1, None, None),
-        (lambda: MazeTask(maze=None, robot="ogbench-point"), 2, 3, (2, 3), None),
-        (lambda: MazeTask(maze=None), -5, 3, None, ((-5, -5), (3, 3))),
-        (lambda: MazeTask(maze=None), 0, 1, None, ((0, 0), (1, 1))),
+        (conveyor, [0, 10], [1, 20], ((0, 10), (1, 20))),
+        (lambda: MazeTask(maze=ROOM, robot="ogbench-point"), -1, 1, None),
+        (lambda: MazeTask(maze=ROOM, robot="ogbench-point"), 0, 1, None),
+        (lambda: MazeTask(maze=None), -5, 3, ((-5, -5), (3, 3))),
+        (lambda: MazeTask(maze=None), 0, 1, ((0, 0), (1, 1))),
     ],
 )
-def test_given_actions_are_brought_to_the_learners_range(task, low, high, declared, action_range):
-    data, specs = adopted(task(), low, high, declared)
+def test_given_actions_are_brought_to_the_learners_range(task, low, high, action_range):
+    data, specs = adopted(task(), low, high)
     torch.testing.assert_close(data["action"], UNIT)
     assert specs.action_range == action_range
 
 
 def test_given_actions_that_do_not_fit_are_refused():
     with pytest.raises(InputError, match="my data has actions from -3 to 3"):
-        adopted(MazeTask(maze=None, robot="ogbench-point"), -3, 3)
+        adopted(MazeTask(maze=ROOM, robot="ogbench-point"), -3, 3)

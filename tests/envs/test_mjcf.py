@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from mirage_tl import make_env
+from mirage_tl import load_dataset, make_env
 from mirage_tl.errors import InputError, SimulationError
 from mirage_tl.maze.robots import MJCFRobot
 from mirage_tl.maze.task import MazeTask
@@ -204,3 +204,12 @@ def test_an_archive_reads_nothing_outside_itself(spread_out, element):
         archive.writestr("model.xml", PUCK.replace("<worldbody>", f"{outside}<worldbody>"))
     with pytest.raises(InputError, match="no asset in the archive"):
         make_env(robot={"mjcf": "robot.mjz"})
+
+
+def test_flat_states_are_split_as_the_runs_own_robot_says():
+    Path("mine.xml").write_text(HOPPER)
+    states, task = torch.rand(9, 15), MazeTask(maze=ROOM, robot=MJCFRobot(mjcf="mine.xml"))
+    data = task.adopt(load_dataset({"observations": states}), "it")[0]
+    assert torch.equal(torch.cat([data["achieved_goal"], data["observation"]], dim=1), states)
+    with pytest.raises(InputError, match="name them with --position"):
+        task.adopt(load_dataset({"observations": states[:, 1:]}), "it")
