@@ -97,7 +97,8 @@ class Imagination(Stage):
             edits += [bridging.without_uncertain, bridging]
         if bridging_planted:
             edits.append(partial(with_planted, ends=bridging_planted, metric=metric))
-        for edit in (*edits, *self.edits, with_tolls):
+        edits += [*self.edits, with_tolls]
+        for edit in edits:
             graph = edit(graph)
         return graph
 

@@ -92,6 +92,18 @@ class Observer(Transform):
         self._last = self.observe(next_tensordict, self._last)
         return self._write(next_tensordict, self._last)
 
+    def _step(self, tensordict: Inputs | None, next_tensordict: Inputs) -> Inputs:
+        """The environments that TorchRL's `_step` mask leaves out keep their outputs and memory."""
+        before, mask = self._last, None if tensordict is None else tensordict.get("_step", None)
+        next_tensordict = self._call(next_tensordict)
+        if mask is None or not before:
+            return next_tensordict
+        rows = (~mask).view(next_tensordict.shape).nonzero(as_tuple=True)  # type: ignore[union-attr]
+        self._last = {
+            key: new.index_put(rows, before[key][rows]) for key, new in self._last.items()
+        }
+        return self._write(next_tensordict, self._last)
+
     @torch.no_grad()
     def _reset(self, tensordict: Inputs | None, tensordict_reset: Inputs) -> Inputs:
         self._check(tensordict_reset)

@@ -13,6 +13,7 @@ from mirage_tl.graph.metric import Euclidean, Metric
 class ProgressReward(Transform):
     """Pays `per_metre` for each unit of the `metric` gained towards the step's subgoal.
 
+    A step that was `teleported` gains nothing.
     The environment's own reward, which is kept as `task_reward`, is added times `goal_bonus`.
     The step of a fall is marked `fallen`, costs `fall_penalty` and, with `end_at_fall`, terminates
     the episode. Every step costs `effort_penalty` times the action's squared norm.
@@ -38,7 +39,7 @@ class ProgressReward(Transform):
         self._latest: TensorDictBase | None = None
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        action = tensordict.get("action")
+        action, stepped = tensordict.get("action"), tensordict.get("_step", None)
         if "subgoal" not in tensordict and self._latest is not None:  # as under `rand_step`
             tensordict = self._latest
         self._latest = next_tensordict
@@ -55,12 +56,17 @@ class ProgressReward(Transform):
         fallen = self.robot.has_fallen(observation)
         if not self.end_at_fall:  # it stays down, and that is one fall
             fallen = fallen & ~self.robot.has_fallen(tensordict.get("observation"))
+        progress = before - after
+        if (teleported := next_tensordict.get("teleported", None)) is not None:
+            progress = progress.masked_fill(teleported, 0)
         reward = (
-            self.per_metre * (before - after)
+            self.per_metre * progress
             + self.goal_bonus * next_tensordict.get("reward")
             - self.fall_penalty * fallen
             - self.effort_penalty * action.square().sum(-1, keepdim=True)
         )
+        if stepped is not None:
+            reward = reward * stepped.view_as(reward)
         next_tensordict.set("task_reward", next_tensordict.get("reward").float())
         next_tensordict.set("reward", reward.float())
         next_tensordict.set("fallen", fallen)

@@ -112,6 +112,12 @@ def test_exposure_is_none_inside_half_at_an_edge_and_more_in_a_corner():
     assert (29 * shares).tolist() == pytest.approx([0, 11, 18], abs=1e-4)  # of a disc's 29 cells
 
 
+def test_goals_of_many_values_have_no_exposure():
+    graph = build(torch.rand(200, 24), nodes=10, exposure_cost=6)
+    assert "exposure" not in graph
+    torch.testing.assert_close(graph.edge_weight, Euclidean().lengths(graph, graph.edge_index))
+
+
 def episodes(*paths):
     """Positions and episode numbers."""
     lengths = torch.tensor([len(path) for path in paths])

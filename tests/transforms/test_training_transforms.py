@@ -83,6 +83,21 @@ def test_an_action_alone_is_turned_from_the_frame_that_was_last_observed(env):
     assert not torch.equal(env.rand_step()["next", "observation"], state["observation"])
 
 
+def test_environments_that_a_step_leaves_out_keep_their_subgoals_and_earn_nothing(env):
+    env.transform[0].mean_steps, env.transform[2].effort_penalty = 1, 1.0
+    state, stepped = env.rand_action(env.reset()), torch.arange(16) < 8
+    after = env.step(state.copy().set("_step", stepped))["next"]
+    assert torch.equal((after["subgoal"] != state["subgoal"]).any(-1), stepped)
+    assert torch.equal(after["reward"][:, 0] != 0, stepped)
+
+
+def test_a_teleport_earns_no_progress():
+    before = TensorDict(achieved_goal=torch.zeros(2, 2), subgoal=torch.tensor([[3.0, 4]] * 2))
+    after = outcome([[3.0, 4]] * 2, [[1.0, 0, 0, 0]] * 2, [0.0] * 2)
+    before["action"], after["teleported"] = torch.zeros(2, 8), torch.tensor([[False], [True]])
+    assert ProgressReward(Ant())._step(before, after)["reward"][:, 0].tolist() == [5, 0]
+
+
 def test_a_replay_buffer_keeps_the_actions_and_gains_the_body_state(env):
     steps = env.rollout(3).flatten()
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(48), transform=BodyFrame(Ant()))
