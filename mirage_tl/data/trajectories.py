@@ -124,3 +124,8 @@ class WindowSampler:
         """For each row, a number of steps that is uniform from 1 to `most` or the episode's end."""
         limit = self._steps_left[starts].clamp(max=most)
         return 1 + torch.randint_like(limit, 2**40) % limit
+
+    def pairs(self, count: int, most: int) -> tuple[Tensor, Tensor]:
+        """Random rows, and for each a row of its episode that is 1 to `most` steps later."""
+        starts = self.starts(count)
+        return starts, starts + self.offsets(starts, most)

@@ -1,0 +1,155 @@
+"""A task that is scored by OGBench's protocol, in its own environment and on all cores."""
+
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+from tqdm import tqdm
+
+from mirage_tl.envs.gymnasium_env import GymnasiumRobot, GymnasiumTask
+from mirage_tl.envs.joints import mend_joint_access
+from mirage_tl.errors import InputError
+from mirage_tl.parts.values import AUTO
+
+_ENVS_AT_ONCE = 25  # a batch of episodes, which one process plays
+_jobs: list[Callable[[range], dict[str, Any]]] = []  # forked processes find theirs here
+
+
+def make_benchmark_env(name: str, **options: Any) -> gymnasium.Env:
+    """The environment of any Gymnasium id. OGBench's need no module before them."""
+    if ":" not in name and name not in gymnasium.registry and find_spec("ogbench"):
+        import_module("ogbench")
+    try:
+        mend_joint_access()
+        env = gymnasium.make(name, **options)
+    except (gymnasium.error.Error, ImportError) as error:
+        hint = "" if find_spec("ogbench") else ". For OGBench's, pip install ogbench"
+        raise InputError(f"{name}: {error}{hint}") from None
+    if type(env.unwrapped).__module__.startswith("ogbench.locomaze"):
+        Path(env.unwrapped.fullpath).unlink()  # type: ignore[attr-defined]  # it leaves this behind
+    return env
+
+
+class _GoalFromInfo(gymnasium.ObservationWrapper):
+    """Makes a goal dictionary of a flat observation and the `goal` that a reset's `info` holds."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        keys = ("observation", "desired_goal")
+        self.observation_space = spaces.Dict(dict.fromkeys(keys, env.observation_space))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        observation, info = self.env.reset(seed=seed, options=options)
+        if np.shape(info.get("goal", ())) != np.shape(observation):
+            raise InputError(f'{self.env.unwrapped} gives no whole observation as info["goal"]')
+        self._goal = info["goal"]
+        return self.observation(observation), info
+
+    def observation(self, observation: Any) -> Any:
+        return {"observation": observation, "desired_goal": self._goal}
+
+
+def with_goal(env: gymnasium.Env) -> gymnasium.Env:
+    """An environment that gives goal dictionaries, whether or not it did."""
+    return env if isinstance(env.observation_space, spaces.Dict) else _GoalFromInfo(env)
+
+
+class BenchmarkTask(GymnasiumTask):
+    """An environment with goal dictionaries, or with a whole observation as `info["goal"]`."""
+
+    id: str = ""
+    """A Gymnasium id, such as `antmaze-giant-v0`."""
+
+    robot: None = None
+
+    @property
+    def _robot(self) -> GymnasiumRobot:
+        return GymnasiumRobot(gymnasium=self.id)
+
+    def make_gymnasium(self) -> gymnasium.Env:
+        limit = None if self.episode_steps == AUTO else self.episode_steps
+        return with_goal(make_benchmark_env(self.id, max_episode_steps=limit))
+
+    def play(self, agent: Any, episodes: int, seed: int, progress: bool = False) -> TensorDict:
+        return play_protocol(self.make_gymnasium, agent.act, agent.reset, episodes, seed, progress)
+
+
+def play_protocol(
+    make_env: Callable[[], gymnasium.Env],
+    act: Callable[[dict[str, np.ndarray]], np.ndarray],
+    reset: Callable[[], None],
+    episodes: int,
+    seed: int,
+    progress: bool = False,
+) -> TensorDict:
+    """Plays an environment's tasks in turn, if it has several. Success is `info`'s at the end.
+
+    The result does not depend on how many processes share the episodes.
+
+    Returns:
+        For each episode: `goals` (1 for success), `ended_at_goal`, its `task`, its `steps` and its
+        last `observation`.
+    """
+    envs: list[Any] = []
+
+    def play(numbers: range) -> dict[str, Any]:
+        envs.extend(make_env() for _ in range(len(numbers) - len(envs)))
+        reset()
+        return _play_batch(envs[: len(numbers)], act, numbers, seed)
+
+    batches = [range(episodes)[n : n + _ENVS_AT_ONCE] for n in range(0, episodes, _ENVS_AT_ONCE)]
+    workers = min(torch.get_num_threads(), len(batches))
+    with ExitStack() as held:
+        held.callback(np.random.set_state, np.random.get_state())
+        results: Iterable[dict[str, Any]] = map(play, batches)
+        if workers > 1 and sys.platform == "linux" and not torch.cuda.is_initialized():
+            _jobs.append(play)
+            held.callback(_jobs.pop)
+            context = multiprocessing.get_context("fork")
+            pool = held.enter_context(context.Pool(workers, torch.set_num_threads, (1,)))
+            results = pool.imap(_play_in_worker, batches)
+        played = list(tqdm(results, "evaluation", len(batches), disable=not progress))
+    return torch.cat([TensorDict(each).auto_batch_size_(1) for each in played])
+
+
+def _play_in_worker(numbers: range) -> dict[str, Any]:
+    return _jobs[-1](numbers)
+
+
+def _play_batch(envs: list[Any], act: Any, numbers: range, seed: int) -> dict[str, Any]:
+    count = getattr(envs[0].unwrapped, "num_tasks", None)
+    tasks, seen = np.array(numbers) % (count or 1) + 1, []
+    for env, number, task in zip(envs, numbers, tasks.tolist(), strict=True):
+        # OGBench draws its jitter from the global generator, and its goal's pose by random actions.
+        np.random.seed((seed + number) % 2**32)
+        env.action_space.seed(seed + number)
+        seen.append(env.reset(seed=seed + number, options={"task_id": task} if count else None)[0])
+    playing, steps = np.ones(len(envs), bool), np.zeros(len(envs), int)
+    success = np.zeros_like(playing)
+    while playing.any():
+        actions = act({key: np.array([each[key] for each in seen]) for key in seen[0]})
+        steps += playing
+        for row in np.flatnonzero(playing):
+            seen[row], _, terminated, truncated, info = envs[row].step(actions[row])
+            playing[row] = not (terminated or truncated)
+            if not playing[row] and not {"success", "is_success"} & info.keys():
+                raise InputError(f'{envs[row].unwrapped} ends with no "success" in its info')
+            success[row] = info.get("success", info.get("is_success", False))
+    last = np.array([each["observation"] for each in seen])
+    outcome = {"goals": success.astype(int), "ended_at_goal": success}
+    return outcome | {
+        "fallen": np.zeros_like(success),
+        "task": tasks,
+        "steps": steps,
+        "observation": last,
+    }
