@@ -24,7 +24,7 @@ Observation = Mapping[str, ArrayLike] | ArrayLike
 
 _ROUTE_FIELDS = ("x", "observation", "pos")
 _OUTSIDE = 4.0  # times a wide gap between nodes: a point this far from all is outside the data
-_CHECK_EVERY = 16  # steps, while the goal stays the same
+_CHECK_EVERY = 32  # calls
 
 
 class Route(NamedTuple):
@@ -57,24 +57,27 @@ class _Coverage:
         self._tree = KDTree(np.unique(nodes.numpy(force=True), axis=0))
         gaps = self._tree.query(self._tree.data, k=2)[0][:, 1]
         self._reach = _OUTSIDE * np.quantile(gaps, 0.9, method="higher")
-        self._goal, self._calls, self._warned = b"", 0, False
+        self._goals, self._calls, self._warned = np.empty(0), 0, False
 
     def check(self, arrays: dict[str, np.ndarray]) -> None:
-        goal, self._calls = arrays["desired_goal"].tobytes(), self._calls + 1
-        if self._warned or (goal == self._goal and self._calls % _CHECK_EVERY):
-            return
-        self._goal = goal
-        for name, key in (("state", "achieved_goal"), ("goal", "desired_goal")):
-            points = arrays[key].reshape(-1, self._tree.m)
-            gaps = self._tree.query(points)[0]
-            if gaps.max(initial=0) > self._reach:
-                self._warned = True
-                warnings.warn(
-                    f"the {name} at {points[gaps.argmax()].round(2)} is outside the data that this "
-                    f"agent learned from: the nearest node of its graph is {gaps.max():.3g} away",
-                    stacklevel=5,  # past `act` and its decorator
-                )
-                return
+        """Looks at each new goal, and at the states now and then, which keeps `act` quick."""
+        goals, last = arrays["desired_goal"], self._goals
+        self._goals, self._calls = goals, self._calls + 1
+        if goals.shape != last.shape or self._calls % _CHECK_EVERY == 0:
+            self._warn("state", arrays["achieved_goal"])
+            self._warn("goal", goals)
+        elif goals.tobytes() != last.tobytes():
+            self._warn("goal", goals[(goals != last).any(-1)])
+
+    def _warn(self, name: str, points: np.ndarray) -> None:
+        points = points.reshape(-1, self._tree.m)
+        if not self._warned and (gaps := self._tree.query(points)[0]).max(initial=0) > self._reach:
+            self._warned = True
+            warnings.warn(
+                f"the {name} at {points[gaps.argmax()].round(2)} is outside the data that this "
+                f"agent learned from: the nearest node of its graph is {gaps.max():.3g} away",
+                stacklevel=6,  # past `act` and its decorator
+            )
 
 
 class Agent:

@@ -122,7 +122,7 @@ def parse_layout(text: str) -> tuple[str, ...]:
     if "," not in text and re.match(r"\[\s*\[", text):  # as NumPy prints an array
         text = "\n".join(" ".join(row.split()) for row in re.findall(r"\[([^][]*)\]", text))
     if not re.search(r"^\s*(\[|-|\w+:|\{)", text, flags=re.MULTILINE):
-        lines = text.replace("\\\n", "\n").splitlines()
+        lines = text.rstrip(",;\t\n ").splitlines()  # a spreadsheet may add empty rows
         lines = [row.strip() for line in lines for row in re.split(r"\\+", line.strip(' "\\'))]
         return rows_of(list(map(_cells_of, lines)))
     try:

@@ -38,7 +38,8 @@ WALLS = np.array([[cell == "#" for cell in row] for row in ROWS], int)
         r'"#####\\#OG##\\#OOO#\\#####"',
         'MINE = \\\n  "#####\\\\"+\\\n  "#OG##\\\\"+\\\n  "#OOO#\\\\"+\\\n  "#####"',
         *("\n".join(gap.join(map(str, row)) for row in GRID) for gap in ("", " ", ",", "; ", "\t")),
-        "\n".join(map(",".join, ROWS)),
+        "\n".join(map(",".join, ROWS)) + "\n,,,,\n",
+        "\\\n".join(ROWS),
     ],
 )
 def test_a_maze_file_as_people_save_it(text, ending, encoding):
