@@ -154,3 +154,18 @@ def test_the_source_of_subgoals_chooses_the_bridge():
 def test_options_that_do_not_fit_a_row_are_refused(preset, override, message):
     with pytest.raises(InputError, match=message):
         checked(preset, override)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["rs-rg"], "explorer policy"),
+        (["rs-rg", "recipe=paper-scaled"], "policy"),
+        (["ls-lg"], "explorer trajectories encoder policy"),
+        (["l3p-pointmaze"], "l3p"),
+        (["controls"], "explorer trajectories encoder graph imagination policy feedback"),
+    ],
+)
+def test_a_recipe_needs_only_what_its_agent_uses(arguments, expected):
+    run = checked(*arguments)
+    assert set(filter(run.is_stored, run.closure(*run.targets))) == set(expected.split())

@@ -102,3 +102,19 @@ def test_a_run_of_each_stored_format_acts_as_it_did_and_counts_as_finished(versi
     assert {path.name: path.read_bytes() for path in Path("run").glob("[!.]*")} == {
         path.name: path.read_bytes() for path in stored.iterdir()
     }
+
+
+def test_auto_is_saved_as_auto_and_an_artifact_records_what_it_became(tiny_run):
+    run = Run.open(tiny_run)
+    policy = run.artifact("policy")
+    assert run.config["policy"]["rollout_steps"] == policy.settings["rollout_steps"] == "auto"
+    assert policy.resolved == {"rollout_steps": 16, "progress_reward": 1.0, "frame": "body"}
+
+
+def test_a_connected_graph_needs_no_inverse_model(wandering):
+    small = "encoder.steps=50", "graph.nodes=40", "forward.steps=2", "strides.steps=2"
+    folder = mirage_tl.run("umaze", *small, data=wandering, until="planner")
+    assert not Run.open(folder).has("inverse")
+    cut = "imagination={cut_into: 2, forward: false, inverse: false}", "inverse.steps=2"
+    folder = mirage_tl.run("umaze", *small, *cut, data=wandering, until="planner")
+    assert Run.open(folder).has("inverse")

@@ -90,8 +90,9 @@ class Model(Stage, LightningModule):
         self.save_hyperparameters(_plain(self.arguments | self.resolved))
 
     def setup(self, stage: str) -> None:
-        if not self.is_built:
-            self.initialise(**getattr(self.trainer.datamodule, "__dict__", {}))  # type: ignore[attr-defined]
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        names = {"task", "trajectories", "encoder", *self.needs()}
+        self.initialise(**{name: getattr(data, name) for name in names if hasattr(data, name)})
 
     def artifact_tensors(self) -> dict[str, Tensor]:
         """What a run stores of it."""
@@ -152,6 +153,10 @@ class Model(Stage, LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         return [LinearDecay()]
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """An ordinary `DataLoader` collates samples into a dictionary."""
+        return TensorDict(batch).auto_batch_size_(1) if isinstance(batch, dict) else batch
 
     def _logged_loss(self, batch: TensorDict, prefix: str) -> Tensor:
         losses, every = self.losses(batch), self.trainer.log_every_n_steps  # type: ignore[attr-defined]

@@ -22,6 +22,7 @@ from mirage_tl.graph.metric import Metric
 from mirage_tl.maze.bridges import Bridger
 from mirage_tl.maze.clearance import ClearanceGraphBuilder
 from mirage_tl.maze.damage import Damage
+from mirage_tl.maze.layouts import LAYOUTS
 from mirage_tl.maze.multistep import MultiStepModel
 from mirage_tl.maze.robots import MJCFRobot
 from mirage_tl.maze.task import MazeTask
@@ -170,7 +171,10 @@ def read_stored(path: Path) -> tuple[Config, Config | None]:
     old = values if migrations.is_format_1(values) else None
     with blaming(path):
         values = without_init_args(migrations.upgraded_config(old) if old else values)
-        return _config(values, with_class), old
+        config = _config(values, with_class)
+        if isinstance(maze := config["env"].get("maze"), str) and maze not in LAYOUTS:
+            raise InputError(f"a run holds a maze's name or rows, not {maze!r}")  # such as a path
+    return config, old
 
 
 def _override(settings: DictConfig, key: str, value: str = "") -> None:
@@ -232,14 +236,25 @@ def with_class(name: str, section: Any) -> Any:
     if not isinstance(section, dict):
         raise InputError(f"{name} is a group of settings, not a value such as {section!r}")
     default = SECTIONS.get(name, (None, None))[1]
-    if name == "env" and isinstance(robot := section.get("robot"), dict):
-        if not {"class_path", "gymnasium", "mjcf"} & robot.keys():
-            raise InputError("env.robot needs an mjcf file, a gymnasium id or a class_path")
-        default, kind = (
-            (GymnasiumTask, GymnasiumRobot) if "gymnasium" in robot else (default, MJCFRobot)
-        )
-        section = section | {"robot": {"class_path": class_path(kind)} | robot}
+    if name == "env" and isinstance(section.get("robot"), dict):
+        section = _with_robot_class(section)
     return {"class_path": class_path(default)} | section if default else section
+
+
+def _with_robot_class(env: Config) -> Config:
+    """A robot may be given by an `mjcf` file, or by a `gymnasium` id, which names its task too."""
+    robot = env["robot"]
+    if not {"class_path", "gymnasium", "mjcf"} & robot.keys():
+        raise InputError("env.robot needs an mjcf file, a gymnasium id or a class_path")
+    if "gymnasium" not in robot:
+        return env | {"robot": {"class_path": class_path(MJCFRobot)} | robot}
+    env = {"class_path": class_path(GymnasiumTask)} | env
+    if env.pop("maze", None):
+        raise InputError(
+            "env.maze is for our own robots, and a Gymnasium environment brings its own: pass its "
+            "arguments in env.robot.kwargs"
+        )
+    return env | {"robot": {"class_path": class_path(GymnasiumRobot)} | robot}
 
 
 def completed_section(name: str, section: Any) -> Any:

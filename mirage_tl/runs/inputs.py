@@ -88,6 +88,8 @@ class Inputs(Folder):
             return Euclidean() if self.specs.has_position else LatentDistance()
         else:
             part = self._make_part(self.config[section], section)
+        if name == "task":
+            part.use_copies(self.folder, always=self.stored is self)
         return part.resolve(self.ask(part.defaults))
 
     def part(self, name: str) -> Any:

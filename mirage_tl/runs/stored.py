@@ -82,6 +82,6 @@ class Folder:
         if self.trust is not True and (needed := set(names) - set(self.trust or ())):
             raise InputError(
                 f"{self.folder} names {', '.join(sorted(needed | self.foreign))}, from outside "
-                "mirage_tl. Importing them runs their code: if you trust the run, add --trust, or "
+                "mirage_tl. To import or read them, if you trust the run, add --trust, or "
                 "trust=True in Python"
             )

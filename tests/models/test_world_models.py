@@ -118,3 +118,17 @@ def test_trajectory_batches_are_windows_of_one_episode(tiny_run):
     assert torch.equal(data["episode"][rows[:, 0]], data["episode"][rows[:, -1]])
     assert torch.equal(rows.diff(dim=1), batch["has_action"].long())
     assert torch.equal(batch["actions"][:, 0], data["action"][rows[:, 0]])
+
+
+def test_no_route_for_validation_is_one_that_training_draws(tiny_run):
+    graph = Run.open(tiny_run).get("graph")
+    data = PathData(graph, batch_size=20_000)
+
+    def ends(validation):
+        batch = data.sampler(validation, "cpu")()
+        assert len(batch) == 20_000
+        return set(map(frozenset, nearest(batch["positions"][:, [0, -1]], graph.pos).tolist()))
+
+    held_out, trained = ends(True), ends(False)
+    assert not held_out & trained
+    assert 0 < len(held_out) < len(trained) / 5
