@@ -52,7 +52,7 @@ def read_dataset(
     data = TensorDict(episode=ends.cumsum(0) - ends.long(), batch_size=[len(ends)])
     for key, table in rows.items():
         is_image = table.dtype == np.uint8 and table.ndim > 2
-        data[key] = torch.from_numpy(np.require(table, np.uint8 if is_image else dtype, "CW"))
+        data[key] = torch.from_numpy(np.require(table, np.uint8 if is_image else dtype, ["C", "W"]))
     if recording.action is not None:
         action = np.array(recording.action, np.float32, order="C")
         data["action"] = torch.from_numpy(action).masked_fill_(ends[:, None], 0)
@@ -67,7 +67,7 @@ def _split_state(
     if position is not None:
         if columns is None:
             return states, position
-        states = np.concatenate([states.reshape(len(states), -1), position], axis=1)
+        states = np.concatenate([states, position], axis=1) if states.ndim == 2 else states
     if (columns is None or list(columns) == [0, 1]) and _is_known_robot(states, recording):
         return states[:, _KNOWN_WIDTHS[states.shape[1]][2] :], states[:, :2]
     if columns is None or not len(columns):
@@ -158,7 +158,9 @@ def pace(trajectories: TensorDict) -> float:
     """The length of a brisk step."""
     within = unbroken(trajectories).diff() == 0
     steps = trajectories["achieved_goal"].diff(dim=0).norm(dim=-1)[within]
-    return float(np.quantile(steps[steps > 0], _BRISK)) if steps.any() else 0.0
+    if not steps.any():
+        return 0.0
+    return float(np.quantile(steps[steps > _STILL * steps.max()], _BRISK))
 
 
 def guess_cell_size(trajectories: TensorDict) -> float:

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,6 +41,7 @@ def locate(source: str | Path) -> Path:
 
 
 def _fetch(name: str) -> Path:
+    is_whole: Callable[[Path], bool]
     if match := _OGBENCH_NAME.fullmatch(name):  # the variants of a task share one file
         path = Path(_OGBENCH_FOLDER, f"{match['data']}-v0.npz").expanduser()
         is_whole, download = is_zipfile, _download_ogbench

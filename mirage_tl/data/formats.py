@@ -146,7 +146,7 @@ def from_arrays(arrays: Mapping[str, Any]) -> Recording:
         if (values := arrays.get(name, None)) is not None
     }
     count = len(next(iter(steps.values()), states))
-    flags = [steps[name].any(axis=1) for name in _FLAGS if name in steps]
+    flags: list[Any] = [steps[name].any(axis=1) for name in _FLAGS if name in steps]
     if "valids" in steps:  # OGBench's compact form, whose `terminals` flag two rows
         flags = [~steps["valids"].all(axis=1)]
     if len({count, *map(len, flags)}) > 1:

@@ -85,7 +85,7 @@ class Collect(Stage):
 class Dataset(Part):
     """How the dataset that `data` names is read."""
 
-    position: tuple[int, ...] | None = None
+    position: Sequence[int] | None = None
     """The columns of an observation that are a position, or [] for none. By default there is one
     only if the data keeps it apart, or has a known robot's widths."""
     thin: bool = True
@@ -140,7 +140,7 @@ def load_dataset(source: Source, position: Sequence[int] | None = None) -> Tenso
             dictionary, and any of `actions`, `positions`, `terminals` and `timeouts`. The last two
             flag an episode's last row. Each episode may have one more observation than steps.
         position: The columns of an observation that are a position, or `()` for none. Where the
-            data keeps a position apart, it counts as the last columns. By default there is one only
+            data keeps one apart from flat observations, it is their last columns. By default there is one only
             if the data keeps it apart, or has the widths of an ant or a point mass.
 
     Returns:

@@ -26,6 +26,8 @@ from mirage_tl.runs.config import CONFIGS, load_config
 from mirage_tl.runs.pipeline import Pipeline
 from mirage_tl.runs.run import Run
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
+
 QUICK = ["encoder.steps=60", "strides.steps=300", "inverse.steps=4", "forward.steps=4"]
 QUICK += ["trainer.enable_progress_bar=false"]
 
@@ -252,6 +254,8 @@ def test_images_stay_bytes_and_a_goal_dictionary_gives_the_position():
     data = load_dataset({"observations": {"observation": images, "achieved_goal": places}})
     torch.testing.assert_close(data["observation"], torch.tensor(images))
     torch.testing.assert_close(data["achieved_goal"], torch.tensor(places).float())
+    assert load_dataset(data, position=()).to_dict().keys() == {"observation", "episode"}
+    assert load_dataset(data, position=())["observation"].shape == images.shape
 
 
 @pytest.mark.parametrize(
