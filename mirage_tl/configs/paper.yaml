@@ -1,6 +1,7 @@
 # The paper's protocol, for a GPU. Alone it is Table 1's best row: `run ROW --recipe paper` gives
 # the others. The paper's data is `--data D4RL/antmaze/umaze-v1`; this explores as many steps.
 collect: {num_envs: 1000, steps: 1000}
+dataset: {thin: false}
 encoder:
   steps: 100000
   batch_size: 1024
@@ -12,7 +13,7 @@ encoder:
   decoder_hidden: [512, 512]
   inverse_weight: 1
   reconstruction_weight: 1
-graph: {nodes: 500, latents: full, span: 1, directed: true, weights: unit}
+graph: {nodes: 500, latents: full, even: false, span: 1, directed: true, weights: unit}
 forward:
   steps: 200000
   batch_size: 256

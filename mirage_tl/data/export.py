@@ -21,7 +21,7 @@ def write_minari(trajectories: TensorDict, robot: Robot, folder: Path, dataset_i
     episodes = trajectories.split(trajectories["episode"].bincount().tolist())
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder, prefix=".") as scratch:
-        actions = Box(-1, 1, (robot.action_size,))
+        actions = Box(*robot.specs.to_native(np.float32([[-1], [1]]).repeat(robot.action_size, 1)))
         storage = MinariStorage.new(Path(scratch).resolve() / "data", Dict(spaces), actions)
         names = {"dataset_id": dataset_id, "algorithm_name": "mirage-tl's explorer"}
         storage.update_metadata(names | {"minari_version": minari.__version__})
@@ -34,7 +34,7 @@ def _buffer(episode: TensorDict, robot: Robot) -> EpisodeBuffer:
     fell = bool(robot.has_fallen(episode["observation"][-1]))
     return EpisodeBuffer(
         observations=episode.select(*STATE, strict=False).numpy(),
-        actions=episode["action"][:-1].clamp(-1, 1).numpy(),
+        actions=robot.specs.to_native(episode["action"][:-1].clamp(-1, 1).numpy()),
         rewards=[0.0] * len(last),
         terminations=(last & fell).tolist(),
         truncations=(last & (not fell)).tolist(),

@@ -1,5 +1,6 @@
 """Reading arrays, and Minari's, OGBench's and D4RL's files, as they were recorded."""
 
+import json
 import math
 import zlib
 from collections.abc import Mapping
@@ -129,6 +130,15 @@ def _read_minari(folder: Path) -> Recording:
     columns = zip(*((e.observation, e.position, e.action, e.ends) for e in episodes), strict=True)
     joined: list[Any] = [None if each[0] is None else np.concatenate(each) for each in columns]
     return Recording(*joined)
+
+
+def action_range(path: Path) -> np.ndarray | None:
+    """[2, action]: the bounds of a Minari dataset's actions, if they are finite."""
+    if not (path / "metadata.json").is_file():
+        return None
+    space = json.loads(json.loads((path / "metadata.json").read_bytes())["action_space"])
+    bounds = np.array([space.get("low", np.inf), space.get("high", np.inf)], np.float32)
+    return bounds if np.isfinite(bounds).all() and (bounds[0] < bounds[1]).all() else None
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Recording:

@@ -73,6 +73,7 @@ def make_env(
     `settings` are the other `env` settings, such as `robot`, or `backend="warp"` or `"mujoco"`.
     Without a `device`, a GPU is used if there is one and the back end can run on it.
     """
+    maze = maze.tolist() if hasattr(maze, "tolist") else maze
     settings |= {} if isinstance(maze, str) and maze == "umaze" else {"maze": maze}
     if isinstance(settings.get("robot"), Part):
         task: Task = MazeTask(**settings)

@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from mirage_tl.data.datasets import evened, read_dataset
 from mirage_tl.data.downloads import locate
+from mirage_tl.data.formats import action_range
 from mirage_tl.data.rollouts import take, transitions
-from mirage_tl.data.trajectories import STATE, from_rollout
+from mirage_tl.data.trajectories import STATE, from_rollout, steps_left
 from mirage_tl.envs.specs import SERIAL_ENVS, Specs
 from mirage_tl.envs.task import Task
 from mirage_tl.errors import InputError
@@ -19,7 +20,7 @@ from mirage_tl.files import file_digest, refuse_outward_links
 from mirage_tl.maze.damage import Damage
 from mirage_tl.models.ppo import Explorer
 from mirage_tl.parts.base import Part, Stage
-from mirage_tl.parts.values import AUTO, MAX_STATES, Auto, Count, NumEnvs, Weight
+from mirage_tl.parts.values import AUTO, MAX_STATES, Auto, Count, NumEnvs, Weight, validated
 from mirage_tl.runs.artifacts import Artifact, fingerprint
 
 Source = str | Path | Mapping[str, Any]
@@ -109,8 +110,9 @@ class GivenData(Stage):
         """The trajectories. What they say about the task is left in `specs`."""
         dataset = dataset or Dataset()
         data = load_dataset(self.source, dataset.position)
-        if getattr(task, "maze", "") is not None:  # an environment's states are single precision
+        if task.has_env:  # whose states are single precision
             data = data.apply(lambda rows: rows.float() if rows.is_floating_point() else rows)
+            self._convert_actions(data, task.specs)
         name = "the data" if isinstance(self.source, Mapping) else str(self.source)
         data, specs = task.adopt(data, name)
         is_foreign = isinstance(self.source, Mapping) or not own_file(self.source)
@@ -120,6 +122,17 @@ class GivenData(Stage):
         facts = {"states": len(data), "has_actions": bool(data["action"].any())}
         self.specs = specs.changed(**facts, recorded_elsewhere=is_foreign)
         return data
+
+    def _convert_actions(self, data: TensorDict, specs: Specs) -> None:
+        """From the range that a Minari dataset declares to the environment's, in `data` itself."""
+        declared = None if isinstance(self.source, Mapping) else action_range(locate(self.source))
+        if declared is not None and declared.shape[1:] == data["action"].shape[1:] == (
+            specs.action,
+        ):
+            low, high = declared
+            scaled = (data["action"].numpy() - (high + low) / 2) / ((high - low) / 2)
+            action = torch.from_numpy(specs.to_native(scaled))
+            data["action"] = action.masked_fill(steps_left(data["episode"])[:, None] == 0, 0)
 
 
 def own_file(source: str | Path) -> Path | None:
@@ -139,9 +152,9 @@ def load_dataset(source: Source, position: Sequence[int] | None = None) -> Tenso
             its `trajectories.pt`. Or arrays, tensors or lists: `observations`, which may be a goal
             dictionary, and any of `actions`, `positions`, `terminals` and `timeouts`. The last two
             flag an episode's last row. Each episode may have one more observation than steps.
-        position: The columns of an observation that are a position, or `()` for none. Where the
-            data keeps one apart from flat observations, it is their last columns. By default there is one only
-            if the data keeps it apart, or has the widths of an ant or a point mass.
+        position: The columns of an observation that are a position, or `()` for none. By default
+            there is one only if the data keeps it apart, or has the widths of an ant or a point
+            mass. One that is kept apart counts as a flat observation's last columns.
 
     Returns:
         `observation` and `episode`, with `action` if the data has any, and `achieved_goal` if it
@@ -153,7 +166,10 @@ def load_dataset(source: Source, position: Sequence[int] | None = None) -> Tenso
     if not (position is None or isinstance(position, Sequence)):
         raise InputError(f"position is a list of columns, such as [0, 1], not {position!r}")
     if not isinstance(source, Mapping) and (path := own_file(source)):
-        source = TensorDict(Artifact.load(path, "trajectories").tensors).auto_batch_size_(1)
+        artifact = Artifact.load(path, "trajectories")
+        source = dict(artifact.tensors)
+        if artifact.specs:  # like any other data's, its actions are in the environment's units
+            source["action"] = validated(Specs, artifact.specs).to_native(source["action"].numpy())
     if not (isinstance(source, Mapping) and "episode" in source and "observation" in source):
         return read_dataset(source, position)
     others = dict(source)

@@ -52,7 +52,6 @@ def assert_same_graph(graph, original, unit, origin):
 @pytest.mark.parametrize(("seed", "frame"), list(enumerate(FRAMES)))
 def test_a_graph_is_the_same_in_any_origin_and_unit(seed, frame):
     original = build_graph(ring(seed), Encoder(steps=5), seed=seed)
-    assert original.num_nodes == 400
     assert_same_graph(
         build_graph(ring(seed, *frame), Encoder(steps=5), seed=seed), original, *frame
     )

@@ -14,17 +14,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from minari.data_collector import EpisodeBuffer
 
+import mirage_tl
 from mirage_tl import load_dataset, load_graph
 from mirage_tl.cli import main
-from mirage_tl.data import downloads
+from mirage_tl.data import downloads, export
 from mirage_tl.data.datasets import teleports, unbroken
 from mirage_tl.errors import InputError
 from mirage_tl.graph.paths import shortest_paths
+from mirage_tl.maze.damage import Damage
 from mirage_tl.maze.graph_score import crosses_wall
 from mirage_tl.maze.grid import Maze
+from mirage_tl.maze.task import MazeTask
 from mirage_tl.runs.config import CONFIGS, load_config
 from mirage_tl.runs.pipeline import Pipeline
 from mirage_tl.runs.run import Run
+from mirage_tl.runs.trajectories import GivenData
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 
@@ -107,7 +111,7 @@ def save(path, arrays):
     return path
 
 
-def write_minari(name, episodes, missing=0):
+def write_minari(name, episodes, missing=0, bounds=(-1, 1)):
     def buffer(states):
         steps, seen = len(states) - 1, states[: len(states) - missing]
         seen = {
@@ -115,7 +119,8 @@ def write_minari(name, episodes, missing=0):
             "achieved_goal": seen[:, :2],
             "desired_goal": seen[:, :2],
         }
-        actions = np.random.default_rng(0).uniform(-1, 1, (steps, 8)).astype(np.float32)
+        actions = np.interp(np.random.default_rng(0).uniform(0.3, 0.9, (steps, 8)), (0, 1), bounds)
+        actions = actions.astype(np.float32)
         flags = [False] * steps
         return EpisodeBuffer(
             None, None, None, seen, actions, [0.0] * steps, flags, [*flags[1:], True]
@@ -124,7 +129,7 @@ def write_minari(name, episodes, missing=0):
     widths = {"observation": 27, "achieved_goal": 2, "desired_goal": 2}
     space = Dict({key: Box(-np.inf, np.inf, (n,), np.float64) for key, n in widths.items()})
     minari.create_dataset_from_buffers(
-        name, list(map(buffer, episodes)), observation_space=space, action_space=Box(-1, 1, (8,))
+        name, list(map(buffer, episodes)), observation_space=space, action_space=Box(*bounds, (8,))
     )
     return Path("minari", name)
 
@@ -461,6 +466,27 @@ def test_commands_take_data_with_no_position_or_with_the_users(capsys):
         assert (load_graph("run").pos is None) == (size is None)
         capsys.readouterr()
     assert not crosses_wall(load_graph("run").pos[:, None].expand(-1, 2, 2), Maze.of("umaze")).any()
+
+
+@pytest.mark.parametrize("bounds", [(0, 1), (-0.4, 0.4), (-30, 10)])
+def test_actions_are_read_in_the_range_that_the_data_declares(bounds):
+    def actions(source):
+        return GivenData(source=source).build(MazeTask(), Damage(), seed=0)["action"]
+
+    episodes = np.split(flat_arrays()["observations"], 3)
+    expected = load_dataset(write_minari("unit-v0", episodes))["action"]
+    torch.testing.assert_close(actions("unit-v0"), expected, atol=0, rtol=0)
+    torch.testing.assert_close(actions(write_minari("own-v0", episodes, bounds=bounds)), expected)
+
+
+def test_a_runs_actions_are_given_back_and_exported_in_their_own_units():
+    arrays = flat_arrays()
+    arrays["actions"] = 20 + 10 * arrays["actions"]
+    run = Run.open(mirage_tl.run(data=arrays, env={"maze": None}, until="trajectories", out="run"))
+    assert run.get("trajectories")["action"].abs().max() == 1
+    export.write_minari(run.get("trajectories"), run.get("robot"), Path("exported"), "mine-v0")
+    for source in ("run", "exported"):
+        torch.testing.assert_close(load_dataset(source)["action"], load_dataset(arrays)["action"])
 
 
 def idling():
