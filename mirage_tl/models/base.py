@@ -154,11 +154,9 @@ class Model(Stage, LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         return [LinearDecay()]
 
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """An ordinary `DataLoader` collates samples into a dictionary."""
-        return TensorDict(batch).auto_batch_size_(1) if isinstance(batch, dict) else batch
-
-    def _logged_loss(self, batch: TensorDict, prefix: str) -> Tensor:
+    def _logged_loss(self, batch: Any, prefix: str) -> Tensor:
+        if isinstance(batch, dict):  # as an ordinary `DataLoader` collates its samples
+            batch = TensorDict(batch).auto_batch_size_(1)
         losses, every = self.losses(batch), self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         # Lightning's `log` costs as much as a small model's step, even if nothing is written.
         written = self.trainer.is_last_batch or (every and (self.global_step + 1) % every == 0)
