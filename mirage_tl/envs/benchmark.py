@@ -30,7 +30,8 @@ def make_benchmark_env(name: str, **options: Any) -> gymnasium.Env:
     if ":" not in name and name not in gymnasium.registry and find_spec("ogbench"):
         import_module("ogbench")
     try:
-        mend_joint_access()
+        if "gymnasium_robotics" in name:
+            mend_joint_access()
         env = gymnasium.make(name, **options)
     except (gymnasium.error.Error, ImportError) as error:
         hint = "" if find_spec("ogbench") else ". For OGBench's, pip install ogbench"
