@@ -1,0 +1,81 @@
+"""Measures the offline-graph recipe on OGBench's mazes, with its controls.
+
+    .venv/bin/python scripts/offline_graph.py [ROW...]
+
+It collects each dataset once, and adds each run to docs/results/offline-graph.json as it finishes.
+It skips the runs that are there. Run it from the repository's root.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from mirage_tl.models.temporal import TemporalEncoder
+
+CONTROLLED = "antmaze-giant-stitch"
+DATASETS = [CONTROLLED, "antmaze-giant-navigate", "antmaze-teleport-navigate"]
+DATASETS += ["antmaze-large-explore"]
+DATASETS += [f"pointmaze-{m}-{k}" for m in ("giant", "teleport") for k in ("navigate", "stitch")]
+CONTROLS = {
+    "untrained": ["encoder.steps=1", "encoder.learning_rate=1e-12"],  # but scaled to steps
+    "slow-features": [
+        "encoder.class_path=scripts.offline_graph.SlowFeaturesAlone",
+        "encoder.steps=0",
+    ],
+    "contrastive": ["encoder.spread_weight=0", "encoder.contrastive_weight=1"],
+    "no-planner": ["planner.source=none"],
+}
+MIRAGE = [sys.executable, "-m", "mirage_tl"]
+
+
+class SlowFeaturesAlone(TemporalEncoder):
+    """A linear map, with no network."""
+
+    def encode(self, state):
+        return self.scale * (self.features(state) * self.features.slowness)
+
+
+def measure(row, seed, datasets):
+    name = row if row in DATASETS else CONTROLLED
+    if not (data := datasets / f"{name}.npz").exists():
+        command = [*MIRAGE, "collect", name, "collect.transitions=1000000", "--out", data]
+        subprocess.run(command, check=True)
+    settings = [*CONTROLS[row], "evaluation.episodes=50"] if row in CONTROLS else []
+    folder = Path(f"lightning_logs/offline-graph-{row}-seed{seed}")
+    command = ["run", name, *settings, "--data", data, "--seed", str(seed), "--out", folder]
+    _, status, usage = os.wait4(subprocess.Popen([*MIRAGE, *command]).pid, 0)
+    if status:
+        sys.exit(f"{row} failed")
+    return {
+        "threads": os.environ.get("OMP_NUM_THREADS", "all"),
+        "processor_seconds": round(usage.ru_utime + usage.ru_stime),
+        "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2),
+        "metrics": json.loads((folder / "metrics.json").read_text()),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=[*DATASETS, *CONTROLS])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
+    parser.add_argument("--datasets", type=Path, default=Path("lightning_logs/datasets"))
+    parser.add_argument("--results", type=Path, default=Path("docs/results/offline-graph.json"))
+    options = parser.parse_args()
+    Path("lightning_logs").mkdir(exist_ok=True)
+
+    def stored():
+        return json.loads(options.results.read_text()) if options.results.exists() else {}
+
+    for seed in options.seeds:
+        for row in options.rows:
+            if str(seed) not in stored().get(row, {}):
+                result = measure(row, seed, options.datasets)
+                with FileLock("lightning_logs/.offline-graph.lock"):  # others may take other rows
+                    results = stored()
+                    results.setdefault(row, {})[str(seed)] = result
+                    options.results.write_text(json.dumps(results, indent=2) + "\n")
