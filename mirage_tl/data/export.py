@@ -21,7 +21,8 @@ def write_minari(trajectories: TensorDict, robot: Robot, folder: Path, dataset_i
     episodes = trajectories.split(trajectories["episode"].bincount().tolist())
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder, prefix=".") as scratch:
-        actions = Box(*robot.specs.to_native(np.float32([[-1], [1]]).repeat(robot.action_size, 1)))
+        ones = np.ones(robot.action_size, np.float32)
+        actions = Box(robot.specs.to_native(-ones), robot.specs.to_native(ones))
         storage = MinariStorage.new(Path(scratch).resolve() / "data", Dict(spaces), actions)
         names = {"dataset_id": dataset_id, "algorithm_name": "mirage-tl's explorer"}
         storage.update_metadata(names | {"minari_version": minari.__version__})

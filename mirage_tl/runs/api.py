@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.seed import isolate_rng
 from tensordict import TensorDict
 from torch import Tensor
@@ -60,7 +62,7 @@ def load_planner(path: str | Path, graph: Data | None, trust: bool = False, **ch
 
 
 def make_env(
-    maze: str | Path | Sequence[Any] | None = "umaze",
+    maze: str | Path | Sequence[Any] | np.ndarray | Tensor | None = "umaze",
     num_envs: int = 1,
     *,
     device: torch.device | str | None = None,
@@ -73,7 +75,7 @@ def make_env(
     `settings` are the other `env` settings, such as `robot`, or `backend="warp"` or `"mujoco"`.
     Without a `device`, a GPU is used if there is one and the back end can run on it.
     """
-    maze = maze.tolist() if hasattr(maze, "tolist") else maze
+    maze = maze.tolist() if isinstance(maze, np.ndarray | Tensor) else maze
     settings |= {} if isinstance(maze, str) and maze == "umaze" else {"maze": maze}
     if isinstance(settings.get("robot"), Part):
         task: Task = MazeTask(**settings)
@@ -147,7 +149,8 @@ def build_graph(
         elif not model.is_built:
             model.initialise(specs=specs, trajectories=trajectories)
             quiet: Any = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
-            quiet["enable_progress_bar"] = False
+            # Not a cluster's environment, which would load any checkpoint that a requeue left.
+            quiet |= {"enable_progress_bar": False, "plugins": [LightningEnvironment()]}
             Trainer(**TRAINER_DEFAULTS | quiet).fit(model, model.datamodule(trajectories))
             model.check_finite()
         elif model.specs.state != specs.state:

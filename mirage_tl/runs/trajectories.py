@@ -126,9 +126,7 @@ class GivenData(Stage):
     def _convert_actions(self, data: TensorDict, specs: Specs) -> None:
         """From the range that a Minari dataset declares to the environment's, in `data` itself."""
         declared = None if isinstance(self.source, Mapping) else action_range(locate(self.source))
-        if declared is not None and declared.shape[1:] == data["action"].shape[1:] == (
-            specs.action,
-        ):
+        if declared is not None and declared[0].size == data["action"].shape[1] == specs.action:
             low, high = declared
             scaled = (data["action"].numpy() - (high + low) / 2) / ((high - low) / 2)
             action = torch.from_numpy(specs.to_native(scaled))

@@ -20,6 +20,7 @@ from mirage_tl.cli import main
 from mirage_tl.data import downloads, export
 from mirage_tl.data.datasets import teleports, unbroken
 from mirage_tl.errors import InputError
+from mirage_tl.graph.edits import bridge_numbers
 from mirage_tl.graph.paths import shortest_paths
 from mirage_tl.maze.damage import Damage
 from mirage_tl.maze.graph_score import crosses_wall
@@ -549,7 +550,7 @@ def test_a_real_d4rl_point_maze(real, capsys):
     assert (graph.pos[graph.edge_index[0]] - graph.pos[graph.edge_index[1]]).norm(
         dim=-1
     ).max() < 0.8
-    assert "bridge" not in graph
+    assert not bridge_numbers(graph).any()
 
 
 def test_a_real_ogbench_route_with_no_actions_still_gives_a_graph(real, capsys):
