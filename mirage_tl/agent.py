@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -92,7 +93,8 @@ class Agent:
         self.policy, self.planner, self.robot = policy, planner, robot
         self.specs, self.device, self.actor = policy.specs, policy.device, policy.actor()
         self.transforms = self.make_transforms()
-        self._traced: tuple[list[Transform], Callable[[Values], Tensor]] | None = None
+        self._traced: Callable[[Values], Tensor] | None = None
+        self._chain: list[Transform] = []  # as the last call found them
         self._batch: tuple[int, ...] | None = None
         self._parent: TransformedEnv | None = None
         nodes = getattr(getattr(planner, "graph", None), "pos", None)
@@ -127,22 +129,22 @@ class Agent:
             goal: For the latter: a position, or a whole state. It replaces any `desired_goal`.
         """
         seen, batch = self._read(observation, goal)
-        if batch != self._batch:
-            self._batch, self._parent = batch, None
-            self.reset()
         chain = list(self.transforms.transforms)
+        if batch != self._batch or chain != self._chain:
+            self._batch, self._chain, self._parent, self._traced = batch, chain, None, None
+            self.reset()
         is_pure = all(getattr(each, "is_pure", False) for each in chain)
         if batch or self.device.type != "cpu" or not is_pure:
-            return self.specs.to_native(self._act(seen, chain, self._advance).numpy(force=True))
+            action = self._act(seen, Observer.forward if is_pure else self._advance)
+            return self.specs.to_native(action.numpy(force=True))
         # For one robot, Python's share of each small operation is most of the time.
-        if self._traced is None or self._traced[0] != chain:
+        if self._traced is None:
             with warnings.catch_warnings(action="ignore"):  # that shapes become constants
-                trace = torch.jit.trace(
-                    lambda now: self._act(now, chain), (seen,), check_trace=False
+                self._traced = torch.jit.trace(
+                    lambda now: self._act(now, Observer.forward), (seen,), check_trace=False
                 )
-            self._traced, self._before = (chain, trace), {}
         with torch.jit.optimized_execution(False):  # fusing would stall the next calls
-            return self.specs.to_native(self._traced[1](seen).numpy())
+            return self.specs.to_native(self._traced(seen).numpy())
 
     @torch.inference_mode()
     def plan(self, observation: Observation, goal: ArrayLike | None = None) -> Route | list[Route]:
@@ -167,14 +169,14 @@ class Agent:
             routes.append(Route._make([np.array(nodes), *values, float(costs[row, start]), flags]))
         return routes if batch else routes[0]
 
-    def _act(self, seen: Values, chain: list[Transform], advance: Any = Observer.forward) -> Tensor:
+    def _act(self, seen: Values, advance: Callable[[Any, Any], Any]) -> Tensor:
         """The transforms and the actor on a plain dictionary, which is quicker than TorchRL's."""
         seen = dict(seen)
-        for transform in chain:
+        for transform in self._chain:
             seen = advance(transform, seen)
         action = self.actor.module(*(seen[key] for key in self.actor.in_keys))
         self._before, self._restarted = seen | {"action": action}, None
-        for transform in reversed(chain):
+        for transform in reversed(self._chain):
             if isinstance(transform, Observer):
                 action = transform.command(action, seen)
             else:
@@ -218,17 +220,23 @@ class Agent:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_traced": None}  # a trace cannot be pickled
 
-    def _read(self, observation: Any, goal: Any) -> tuple[Values, tuple[int, ...]]:
-        """The environment's keys as tensors, and the shape of their batch."""
+    @cached_property
+    def _shapes(self) -> dict[str, list[tuple[int, ...]]]:
+        """For each key of an observation, the shapes that one environment's value may have."""
         specs, robot = self.specs, self.robot
         shapes = {"observation": [specs.observation], "desired_goal": [specs.goal]}
         if specs.has_position:
             shapes["achieved_goal"] = [specs.goal]
         if robot.contact_size:
             shapes["observation"].append((robot.observation_size + robot.contact_size,))
+        return shapes
+
+    def _read(self, observation: Any, goal: Any) -> tuple[Values, tuple[int, ...]]:
+        """The environment's keys as tensors, and the shape of their batch."""
+        specs, robot, shapes = self.specs, self.robot, self._shapes
         if goal is not None:
             observation = self._with_goal(observation, np.asarray(goal))
-        if not isinstance(observation, Mapping) or not all(key in observation for key in shapes):
+        if not isinstance(observation, Mapping) or not all(map(observation.__contains__, shapes)):
             raise InputError(
                 "act takes an observation and a goal, or a dictionary with the keys "
                 + ", ".join(shapes)
@@ -236,8 +244,8 @@ class Agent:
         arrays = {key: np.asarray(observation[key]) for key in shapes}
         batch = arrays["observation"].shape[: -len(specs.observation)]
         for key, array in arrays.items():
-            if array.shape not in (allowed := [(*batch, *shape) for shape in shapes[key]]):
-                expected = " or ".join(map(str, allowed))
+            if array.shape[: len(batch)] != batch or array.shape[len(batch) :] not in shapes[key]:
+                expected = " or ".join(str((*batch, *shape)) for shape in shapes[key])
                 raise InputError(f"{key} has the shape {array.shape}, not {expected}")
             is_image = specs.dtype == "uint8" and (key == "observation" or not specs.has_position)
             if is_image and array.dtype != np.uint8:
@@ -247,16 +255,16 @@ class Agent:
                 raise InputError(f"{key} holds NaN or infinity")
         if self._coverage:
             self._coverage.check(arrays)
-        size, whole = robot.observation_size, arrays["observation"]
-        arrays["observation"], forces = whole[..., :size], whole[..., size:]
+        size, whole = specs.observation[-1], arrays["observation"]
+        arrays["observation"] = whole[..., :size]
         if "contact_forces" in self.actor.in_keys:
-            if not forces.shape[-1]:
+            if whole.shape[-1] == size:
                 raise InputError(
                     f"this agent sees contact forces, so observation must be "
                     f"{size + robot.contact_size} wide, not {size}"
                 )
-            arrays["contact_forces"] = forces
-        return {k: torch.as_tensor(array, device=self.device) for k, array in arrays.items()}, batch
+            arrays["contact_forces"] = whole[..., size:]
+        return {k: torch.from_numpy(array).to(self.device) for k, array in arrays.items()}, batch
 
     def _with_goal(self, observation: Any, goal: np.ndarray) -> dict[str, Any]:
         if isinstance(observation, Mapping):

@@ -217,7 +217,6 @@ def test_a_users_torchrl_transform_runs_in_act_as_in_an_environment(agent, name,
     for chain in (own.transforms, transforms):
         for each in OWN_TRANSFORMS[name]():
             chain.append(each)
-    own.reset()
     assert np.abs(assert_acts_as_in_torchrl(own, transforms, single) - plain).max() > 0.1
 
 

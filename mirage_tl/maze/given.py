@@ -45,8 +45,10 @@ def _strides_as(robot: Robot, data: TensorDict) -> bool:
         return True
     if "action" not in data:
         return False
-    slip = data["achieved_goal"].diff(dim=0) - robot.stride * data["action"][:-1]
-    return bool(slip.norm(dim=-1).median() < robot.stride / 100) and bool(data["action"].any())
+    asked = robot.stride * data["action"][:-1]
+    slip = data["achieved_goal"].diff(dim=0) - asked
+    is_exact = slip.norm(dim=-1) < asked.norm(dim=-1) / 1000
+    return bool(is_exact.float().mean() > 0.1)  # in the other steps, a wall may be in the way
 
 
 def recognise_robot(data: TensorDict) -> str | None:
