@@ -1,6 +1,7 @@
 """Reading a MuJoCo model, and the archive of it that a run keeps."""
 
 import posixpath
+import zlib
 from io import BytesIO
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -30,7 +31,7 @@ def read_mjcf(path: Any) -> mujoco.MjSpec:
             alias = str(file.with_name(f"{file.name}.xml"))
             spec = mujoco.MjSpec.from_file(alias, include={alias: file.read_bytes()})
         spec.compile()
-    except (OSError, ValueError, BadZipFile, ElementTree.ParseError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"{path}: {error}") from None
     return spec
 
@@ -44,6 +45,13 @@ def packed(spec: mujoco.MjSpec) -> bytes:
 
 def unpacked(archive: bytes) -> dict[str, bytes]:
     """An archive's files, by plain names. Raises `InputError` if its model reads any other."""
+    try:
+        return _flattened(archive)
+    except (BadZipFile, zlib.error, ElementTree.ParseError) as error:
+        raise InputError(f"the model's archive is damaged ({error})") from None
+
+
+def _flattened(archive: bytes) -> dict[str, bytes]:
     with ZipFile(BytesIO(archive)) as members:
         names = members.namelist()
         if _MAIN not in names or sum(each.file_size for each in members.infolist()) > _MAX_BYTES:

@@ -213,3 +213,9 @@ def test_flat_states_are_split_as_the_runs_own_robot_says():
     assert torch.equal(torch.cat([data["achieved_goal"], data["observation"]], dim=1), states)
     with pytest.raises(InputError, match="name them with --position"):
         task.adopt(load_dataset({"observations": states[:, 1:]}), "it")
+
+
+def test_a_damaged_archive_is_named():
+    Path("robot.mjz").write_bytes(b"PK")
+    with pytest.raises(InputError, match=r"robot\.mjz.*damaged"):
+        make_env(robot={"mjcf": "robot.mjz"})
