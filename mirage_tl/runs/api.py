@@ -133,6 +133,8 @@ def build_graph(
         seed: For training and clustering. The caller's random state is left as it was.
         settings: Those of a run's `graph` section, such as `nodes`.
     """
+    if isinstance(encoder, type) or not (encoder is None or callable(encoder)):
+        raise InputError(f"encoder is an encoder's instance or a function, not {encoder!r}")
     model: Any = Encoder() if encoder is None else encoder
     is_function = not isinstance(model, BaseEncoder)
     settings = ({"latents": "full"} if is_function else {}) | settings

@@ -115,6 +115,8 @@ def test_a_function_gets_the_datas_own_observations():
     assert build_graph(arrays, nn.Linear(4, 3), position=(), nodes=30).x.shape == (30, 3)
     with pytest.raises(InputError, match=r"finite \[rows, latent\] values"):
         build_graph(arrays, lambda rows: rows.sum(1))
+    with pytest.raises(InputError, match="instance or a function"):
+        build_graph(arrays, Encoder)
 
 
 def test_images_with_a_convolutional_backbone():
