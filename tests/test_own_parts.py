@@ -10,10 +10,15 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from torch import nn
 
 import mirage_tl
 from mirage_tl.cli import main
 from mirage_tl.errors import InputError
+from mirage_tl.maze.task import MazeTask
+from mirage_tl.models.encoder import Encoder
+from mirage_tl.models.ppo import PPO
+from mirage_tl.runs.config import load_config
 from mirage_tl.runs.run import Run
 
 TESTS = Path(__file__).parent
@@ -103,6 +108,33 @@ def test_editing_a_users_file_makes_its_stages_again_and_keeps_the_others(capsys
     assert "keeping explorer, trajectories, encoder, graph" in capsys.readouterr().err
 
 
+def test_one_folders_module_never_passes_for_anothers():
+    source = config_file(env=flat("WideTask"))
+    shutil.copytree("project", "other")
+    assert load_config(source)["env"] == load_config("other/run.yaml")["env"]
+    Path("other/own_parts.py").write_text("class WideTask: ...")
+    with pytest.raises(InputError, match=r"project/own_parts\.py would be imported in place of"):
+        load_config("other/run.yaml")
+
+
+def test_torchs_own_layers_serve_as_a_backbone(own):
+    backbone = nn.Sequential(nn.Linear(30, 7, bias=False), nn.LeakyReLU(0.3), own.Layer(5))
+    encoder = Encoder(backbone=backbone, steps=2)
+    folder = mirage_tl.run("umaze", *SMALL, env=own.WideTask(), encoder=encoder, until="encoder")
+    first, second, third = Run.open(folder, trust=True).get("encoder").trunk[0]
+    assert (first.out_features, first.bias, second.negative_slope, third.width) == (7, None, 0.3, 5)
+
+
+def test_an_instance_that_could_not_be_built_again_is_refused():
+    class Inner(Encoder): ...
+
+    with pytest.raises(InputError, match="outside any function"):
+        mirage_tl.run(encoder=Inner())
+    forgetful = nn.TransformerEncoderLayer(8, 2)
+    with pytest.raises(InputError, match="TransformerEncoderLayer"):
+        mirage_tl.run(encoder=Encoder(backbone=forgetful))
+
+
 def wide_parts(form):
     return {
         "env": form("WideTask", episode_steps=10),
@@ -144,10 +176,6 @@ def test_the_same_in_a_sweep():
 
 
 def test_a_robot_a_backbone_a_network_and_an_extension_as_instances(own):
-    from mirage_tl.maze.task import MazeTask
-    from mirage_tl.models.encoder import Encoder
-    from mirage_tl.models.ppo import PPO
-
     sys.path.append(str(Path("example").resolve()))
     extras = {"network": own.Layer(6), "extensions": [own.Pull(towards=0.5)], "learning_rate": 0.02}
     parts = {
@@ -155,8 +183,9 @@ def test_a_robot_a_backbone_a_network_and_an_extension_as_instances(own):
         "encoder": Encoder(backbone=own.Layer(5), steps=4),
         "policy": PPO(**SMALL_PPO, **extras),
     }
-    folder = mirage_tl.run("umaze", *SMALL, "explorer.steps=0", "strides.steps=2", **parts)
-    assert mirage_tl.run("umaze", *SMALL, "explorer.steps=0", "strides.steps=2", **parts) == folder
+    settings = "explorer.steps=0", "imagination={forward: false, inverse: false}"
+    folder = mirage_tl.run("umaze", *SMALL, *settings, **parts)
+    assert mirage_tl.run("umaze", *SMALL, *settings, **parts) == folder
     forget()
     agent = mirage_tl.load(folder, trust=True)
     assert (named(agent.robot), agent.robot.force) == ("parts.Puck", 9)
@@ -233,6 +262,7 @@ def test_images_pass_through_every_stage(policy):
 
 
 STRANGER = "stranger.Thing"
+LAYERS = "mirage_tl.parts.classes.Layers"
 OURS = "mirage_tl.models.ppo.PPO"
 
 
@@ -248,6 +278,7 @@ OURS = "mirage_tl.models.ppo.PPO"
         ("config", {"policy": {"extensions": [STRANGER]}}),
         ("config", {"imagination": {"edits": [{"class_path": STRANGER}]}}),
         ("config", {"planner": {"mode": STRANGER}}),
+        ("config", {"encoder": {"backbone": {"class_path": LAYERS, "layers": [STRANGER]}}}),
         ("config", {"metric": STRANGER}),
         ("config", {"env": {"robot": STRANGER}}),
         ("config", {"own": {"class_path": STRANGER}}),

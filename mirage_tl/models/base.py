@@ -27,6 +27,7 @@ class Model(Stage, LightningModule):
 
     stage: ClassVar[str] = "model"  # the section of a run that `fit` takes it for
     log_every: ClassVar[int] = 25  # a run's default, in training batches
+    training_only: ClassVar[tuple[str, ...]] = ()  # prefixes of weights that a run does not store
     validation_share: ClassVar[float] = 0.25  # of a run's training, between validations
 
     steps: Count = 1000
@@ -96,11 +97,12 @@ class Model(Stage, LightningModule):
 
     def artifact_tensors(self) -> dict[str, Tensor]:
         """What a run stores of it."""
-        return self.state_dict()
+        return {k: v for k, v in self.state_dict().items() if not k.startswith(self.training_only)}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         """Takes back what `artifact_tensors` gave."""
-        self.load_state_dict(tensors)
+        unsaved = {k: v for k, v in self.state_dict().items() if k.startswith(self.training_only)}
+        self.load_state_dict(unsaved | tensors)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.check_finite()

@@ -68,6 +68,7 @@ class L3P(OnlinePolicy):
     """
 
     stage = "l3p"
+    training_only = ("target.",)
     validation_share = 0.1
 
     steps = 250_000
@@ -173,12 +174,6 @@ class L3P(OnlinePolicy):
         self.register_buffer("placed", torch.tensor(False))  # whether the landmarks are
         self._replay: HindsightReplay | None = None
         self._restored: dict[str, Tensor] = {}
-
-    def artifact_tensors(self) -> dict[str, Tensor]:
-        return {k: v for k, v in self.state_dict().items() if not k.startswith("target.")}
-
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        self.load_state_dict(self.target.state_dict(prefix="target.") | tensors)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

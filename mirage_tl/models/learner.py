@@ -91,6 +91,7 @@ class Extension(Part, nn.Module):
 class Learner(OnlinePolicy):
     """A batch is one rollout, and a training step is PPO's epochs over it."""
 
+    training_only = ("additions.",)
     validation_share = 0.0  # its rollouts show how it is doing, and the run scores it afterwards
 
     steps: Whole = 8_000_000
@@ -179,9 +180,6 @@ class Learner(OnlinePolicy):
         self.mean.load_state_dict(other.mean.state_dict())
         if isinstance(other, Learner) and self.wiring.critic_keys == other.wiring.critic_keys:
             self.value.load_state_dict(other.value.state_dict())
-
-    def artifact_tensors(self) -> dict[str, Tensor]:
-        return {k: v for k, v in self.state_dict().items() if not k.startswith("additions.")}
 
     # Acting
 

@@ -88,6 +88,8 @@ class HeadingData(Sampled):
 class OfflinePolicy(Policy):
     """An actor in the body's frame, trained by advantage-weighted regression."""
 
+    training_only = ("iql.",)
+
     steps = 10_000
     batch_size = 512
     network: nn.Module | None = None
@@ -144,12 +146,6 @@ class OfflinePolicy(Policy):
     def shares_layers_with(self, explorer: Any) -> bool:
         layers = not (self.network or explorer.network) and self.hidden == explorer.hidden
         return layers and self.symmetry == explorer.symmetry
-
-    def artifact_tensors(self) -> dict[str, Tensor]:
-        return {k: v for k, v in self.state_dict().items() if not k.startswith("iql.")}
-
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        self.load_state_dict(self.state_dict() | tensors)  # the critics are not stored
 
     def losses(self, batch: TensorDict) -> dict[str, Tensor]:
         for steps in (batch, batch["next"]):

@@ -24,6 +24,13 @@ from mirage_tl.parts.values import AUTO, validated
 Description = dict[str, Any]
 
 
+class Layers(nn.Sequential):
+    """An `nn.Sequential` that a config can describe."""
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        super().__init__(*layers)
+
+
 def class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
@@ -121,7 +128,13 @@ def describe(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float | Path):
         return str(value) if isinstance(value, Path) else value
     cls: Any = type(value)
+    if cls in (nn.Sequential, Layers) and all(name.isdigit() for name in value._modules):
+        return {"class_path": class_path(Layers), "layers": describe(list(value))}
+    if "<locals>" in cls.__qualname__:
+        raise InputError(f"a run imports {cls.__name__} again: define it outside any function")
     settings = {name: each for name, each in vars(value).items() if name in _parser(cls)[1]}
+    if "bias" in _parser(cls)[1] and cls.__module__.startswith("torch."):
+        settings.setdefault("bias", value.bias is not None)  # torch keeps the weights by that name
     if isinstance(value, Part):
         settings = value.arguments | settings | dict.fromkeys(value.resolved, AUTO)
     description = {"class_path": class_path(cls), **describe(settings)}
@@ -150,6 +163,8 @@ def foreign_classes(value: Any) -> Iterator[str]:
             nested = (each for each in value.values() if isinstance(each, dict))
             yield from foreign_classes([each for each in nested if "class_path" in each])
             return
-        yield from foreign_classes([value.get(key) for key in class_settings(import_class(path))])
+        cls = import_class(path, object)
+        keys = class_settings(cls) if issubclass(cls, Part) else value.keys() - {"class_path"}
+        yield from foreign_classes([value.get(key) for key in keys])
     elif value is not None and not _is_word(value):
         yield str(value)

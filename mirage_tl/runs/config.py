@@ -7,6 +7,8 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +20,7 @@ from mirage_tl.envs.gymnasium_env import GymnasiumRobot, GymnasiumTask
 from mirage_tl.envs.task import Task
 from mirage_tl.errors import InputError, suggestion
 from mirage_tl.evaluation.score import Evaluation
+from mirage_tl.files import file_digest
 from mirage_tl.graph.metric import Metric
 from mirage_tl.maze.bridges import Bridger
 from mirage_tl.maze.clearance import ClearanceGraphBuilder
@@ -111,6 +114,11 @@ def sections(config: Config) -> Config:
     return {k: v for k, v in config.items() if k not in Recipe.model_fields and v != AUTO}
 
 
+def foreign_in(config: Config) -> set[str]:
+    """The classes from outside the package that it names."""
+    return set(foreign_classes(list(sections(config).values())))
+
+
 def load_config(
     source: str | Path,
     overrides: Sequence[str] = (),
@@ -139,7 +147,9 @@ def load_config(
                 settings = migrations.with_auto(_config(settings, completed_section))
         add_to_path([*settings.get("python_path", []), *folders])
         values = _merged([settings, *layers]) | {name: changes[name] for name in replace}
-        return with_section(_config(resolved(values), completed_section))
+        values = resolved(values)
+        refuse_namesakes(_config(values, with_class), folders)
+        return with_section(_config(values, completed_section))
 
 
 def _config(values: Config, describe: Callable[[str, Any], Any]) -> Config:
@@ -157,7 +167,7 @@ def with_section(config: Config, name: str | None = None, section: Any = None) -
     """The config with any new section, and with the folders that its own classes came from."""
     config = config | ({name: completed_section(name, section)} if name else {})
     folders = config["python_path"]
-    for path in foreign_classes(list(sections(config).values())):
+    for path in sorted(foreign_in(config)):
         file = getattr(sys.modules.get(path.partition(".")[0]), "__file__", None)
         if file and "site-packages" not in file:
             folder = Path(file.removesuffix("__init__.py")).resolve().parent
@@ -194,6 +204,16 @@ def _override(settings: DictConfig, key: str, value: str = "") -> None:
 def add_to_path(folders: Sequence[str | Path]) -> None:
     """Lets classes be imported from these folders and from the working one, after all others."""
     sys.path += [each for each in map(str, (*folders, Path.cwd())) if each not in sys.path]
+
+
+def refuse_namesakes(config: Config, folders: Sequence[str | Path]) -> None:
+    """Python has one module of each name, so another folder's `parts.py` would pass for a run's."""
+    homes = [*config["python_path"], *map(str, folders)]
+    for name in {path.partition(".")[0] for path in foreign_in(config)}:
+        if (own := PathFinder.find_spec(name, homes)) and own.origin:
+            used = getattr(find_spec(name), "origin", None) or own.origin
+            if used != own.origin and file_digest(Path(used)) != file_digest(Path(own.origin)):
+                raise InputError(f"{used} would be imported in place of {own.origin}: rename one")
 
 
 def _merged(layers: list[Any]) -> Any:

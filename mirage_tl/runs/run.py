@@ -20,7 +20,7 @@ from mirage_tl.parts.base import call
 from mirage_tl.parts.values import AUTO, seed_for
 from mirage_tl.runs import migrations
 from mirage_tl.runs.artifacts import fingerprint
-from mirage_tl.runs.config import STAGES, add_to_path, read_stored
+from mirage_tl.runs.config import STAGES, add_to_path, foreign_in, read_stored, refuse_namesakes
 from mirage_tl.runs.inputs import DERIVED, SECTION_OF, Inputs
 from mirage_tl.runs.stored import METRICS as METRICS
 from mirage_tl.runs.training import flags_that_matter
@@ -48,6 +48,7 @@ class Run(Inputs):
         config, format_1 = read_stored(folder / "config.yaml")
         if trust is True:
             add_to_path([*config["python_path"], folder])
+            refuse_namesakes(config, [folder])
         run = Run(folder, config, trust=trust)
         run.stored, run.format_1 = run, format_1
         return run
@@ -67,7 +68,7 @@ class Run(Inputs):
         return run
 
     def agent(self) -> Agent:
-        self.require_trust(self.foreign)
+        self.require_trust(foreign_in(self.config))
         run = self.final()
         return Agent(run.get(self.actor), run.get("planner"), run.robot)
 
@@ -110,7 +111,7 @@ class Run(Inputs):
         explorer = self.part("explorer")
         if explorer.start_from is None:
             return self.get("explorer") if explorer.warm_start and self.has("explorer") else None
-        trust = self.foreign if self.trust is True else self.trust
+        trust = foreign_in(self.config) if self.trust is True else self.trust
         return Run.open(explorer.start_from, trust).get("policy")
 
     def planner_for(self, graph: Data | None) -> Any:

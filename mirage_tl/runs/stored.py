@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mirage_tl.errors import InputError
-from mirage_tl.parts.classes import foreign_classes
 from mirage_tl.runs.artifacts import Artifact
-from mirage_tl.runs.config import SECTIONS, STAGES, Config, sections
+from mirage_tl.runs.config import SECTIONS, STAGES, Config, foreign_in, sections
 
 METRICS = "metrics.json"
 
@@ -72,16 +71,11 @@ class Folder:
         except ValueError:
             raise InputError(f"{path} is damaged: delete it to score again") from None
 
-    @property
-    def foreign(self) -> set[str]:
-        """The classes from outside the package that the config names."""
-        return set(foreign_classes(list(sections(self.config).values())))
-
     def require_trust(self, names: Iterable[str]) -> None:
         """Refuses if any of these may not be imported, and names all that the run would import."""
         if self.trust is not True and (needed := set(names) - set(self.trust or ())):
             raise InputError(
-                f"{self.folder} names {', '.join(sorted(needed | self.foreign))}, from outside "
+                f"{self.folder} names {', '.join(sorted(needed | foreign_in(self.config)))}, from outside "
                 "mirage_tl. To import or read them, if you trust the run, add --trust, or "
                 "trust=True in Python"
             )
