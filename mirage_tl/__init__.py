@@ -2,9 +2,12 @@
 
 import os
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
+# Not from `typing`: until `__main__` runs, `python -m` would look for that in the working folder.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from mirage_tl import transforms
     from mirage_tl.agent import Agent
     from mirage_tl.runs.api import build_graph, load, load_dataset, load_graph, make_env, run
@@ -26,7 +29,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # they are about Lightning
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     """Imports on first use, so that the command line answers without waiting for torch."""
     if name == "transforms":
         return import_module("mirage_tl.transforms")

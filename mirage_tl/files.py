@@ -34,12 +34,12 @@ def refuse_to_overwrite(path: Path, option: str) -> None:
 
 
 def refuse_outward_links(folder: Path) -> None:
-    """Raises `InputError` if reading or writing in a run's folder could reach outside it."""
+    """Raises `InputError` if reading or writing in a folder could reach outside it."""
     inside = folder.resolve()
     for parent, folders, files in os.walk(folder):
         for path in (Path(parent, name) for name in (*folders, *files)):
             if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside):
-                raise InputError(f"{path} is a link that leaves its run: put a copy in its place")
+                raise InputError(f"{path} is a link that leaves its folder: put a copy in its place")
         folders[:] = set(folders) - {"wandb"}  # it links to its own cache, and only it looks there
 
 

@@ -10,13 +10,12 @@ import sys
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mirage_tl.runs import Run
+from mirage_tl.runs.run import Run
 
 if __name__ == "__main__":
     run = Run.open(sys.argv[1])
     began = (run.folder / "config.yaml").stat().st_mtime
-    stage = "l3p" if run.config.method == "l3p" else "policy"
-    logs = EventAccumulator(str(run.logs(stage)), {"scalars": 0}).Reload()
+    logs = EventAccumulator(str(run.logs(run.actor)), {"scalars": 0}).Reload()
     tags = [tag for tag in logs.Tags()["scalars"] if tag.startswith("val/") and tag != "val/loss"]
     curve = [
         {"minutes": round((events[0].wall_time - began) / 60, 1)}

@@ -16,7 +16,8 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image
 
-from mirage_tl.runs import STAGES, Run
+from mirage_tl.runs.config import STAGES
+from mirage_tl.runs.run import Run
 
 TRIALS = 20
 SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT
@@ -38,7 +39,7 @@ def started(folder):
 def contents(folder):
     """What every finished run must agree on, and the fingerprints. Damage raises an error."""
     run = Run.open(folder)
-    artifacts = {stage: run.load(stage) for stage in STAGES if run.has(stage)}
+    artifacts = {stage: run.artifact(stage) for stage in STAGES if run.has(stage)}
     Image.open(folder / "routes.png").load()
     assert (folder / "report.html").read_text().rstrip().endswith("</html>")
     files = sorted(p.name for p in folder.rglob("*") if p.is_file() and "logs" not in p.parts)

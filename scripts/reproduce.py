@@ -1,4 +1,4 @@
-"""Measures the headline figures: the quickstart from nothing, then the stock environment.
+"""Measures the headline figures: the quickstart from nothing, then the reference environment.
 
     .venv/bin/python scripts/reproduce.py
 
@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-STOCK_SEED = 1_000_000
+REFERENCE_SEED = 1_000_000
 
 
 def timed(command):
@@ -31,12 +31,12 @@ def measure(seed, folder):
         sys.exit(f"{folder} exists, so the time would not be from nothing: move it away")
     seconds, memory = timed([ROOT / "scripts/quickstart", "--seed", str(seed), "--out", folder])
     command = [sys.executable, "-m", "mirage_tl", "eval", folder, "--backend", "gymnasium"]
-    stock = subprocess.check_output([*command, "--seed", str(STOCK_SEED * (seed + 1)), "--json"])
+    reference = subprocess.check_output([*command, "--seed", str(REFERENCE_SEED * (seed + 1)), "--json"])
     return {
         "wall_seconds": seconds,
         "peak_gb": memory,
         "metrics": json.loads((folder / "metrics.json").read_text()),
-        "gymnasium": json.loads(stock),
+        "gymnasium": json.loads(reference),
     }
 
 

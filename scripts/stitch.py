@@ -9,13 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torchrl.envs import Compose, TransformedEnv
+from torchrl.envs import TransformedEnv
 
 import mirage_tl
 from mirage_tl.graph.kmeans import nearest
 from mirage_tl.graph.paths import shortest_paths
-from mirage_tl.runs import Run
-from mirage_tl.transforms import BodyFrame, Planner
+from mirage_tl.runs.run import Run
 
 STEPS, CELLS, NOISE = 200, 4, 0.2
 
@@ -29,14 +28,15 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(options.seed)
 
-    agent, run = mirage_tl.load("ogbench-giant"), Run.open("ogbench-giant")
-    run.config.env.maze, run.config.planner.source = "ogbench-medium", "motion"
+    run = Run.open("ogbench-giant")
+    run.config["env"]["maze"], run.config["planner"]["source"] = "ogbench-medium", "motion"
+    agent = run.agent()
     maze = mirage_tl.make_env("ogbench-medium", options.episodes, backend="mujoco")
-    cells, passages = map(torch.from_numpy, maze.config.layout.passages())
+    cells, passages = map(torch.from_numpy, maze.maze.passages())
     cells = cells.float()
     apart = shortest_paths(passages, torch.ones(passages.shape[1]), len(cells))[0]
 
-    env = TransformedEnv(maze, Compose(Planner.from_run(run), BodyFrame(run.robot)))
+    env = TransformedEnv(maze, agent.make_transforms())
     state = env.reset()
     reach = apart[nearest(state["achieved_goal"], cells)]
     goals = cells[torch.multinomial(((reach > 0) & (reach <= CELLS)).float(), 1)[:, 0]]

@@ -6,18 +6,19 @@
 import json
 import sys
 
-import mirage_tl
-from mirage_tl.evaluation.episodes import play
-from mirage_tl.evaluation.score import scoring_env, summarise
-from mirage_tl.transforms import Unplanned
+from mirage_tl.agent import Agent
+from mirage_tl.evaluation.score import summarise
+from mirage_tl.parts.values import seed_for
+from mirage_tl.runs.run import Run
 
 EPISODES = 64
 
 if __name__ == "__main__":
     scores = {}
     for source in sys.argv[1:]:
-        agent = mirage_tl.load(source)
-        env = scoring_env(agent, EPISODES, agent.run.seed_for("evaluation"))
-        env.transform[0] = Unplanned(agent.run.robot.goal_size)
-        scores[source] = summarise(play(env, agent.actor).exclude("ended_at_goal"))
+        run = Run.open(source)
+        run.config["evaluation"] |= {"episodes": EPISODES}
+        agent = Agent(run.final().get(run.actor), None, run.get("robot"))
+        seed = seed_for(run.config["seed"], "evaluation")
+        scores[source] = summarise(run.part("evaluation").play(agent, run.get("task"), seed))
     print(json.dumps(scores, indent=2))

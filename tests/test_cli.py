@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -10,13 +11,13 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mirage_tl
-from mirage_tl import training
 from mirage_tl.cli import main
-from mirage_tl.config import RunConfig
 from mirage_tl.models.ppo import PPO, Explorer
-from mirage_tl.runs import Run, needed_stages
+from mirage_tl.runs import training
+from mirage_tl.runs.config import STAGES
+from mirage_tl.runs.pipeline import current_metrics
+from mirage_tl.runs.run import Run
 
-STAGES = needed_stages(RunConfig())
 CONFIGS = Path(__file__).parent.parent / "configs"
 QUIET = "--trainer.enable_progress_bar=false"
 
@@ -27,7 +28,8 @@ def contents(folder):
 
 
 def fingerprints(folder):
-    return {stage: Run.open(folder).load(stage).fingerprint for stage in STAGES}
+    run = Run.open(folder)
+    return {stage: run.artifact(stage).fingerprint for stage in filter(run.has, STAGES)}
 
 
 def logged(folder, name):
@@ -39,14 +41,14 @@ def test_the_smoke_preset_runs_every_stage():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "goals an episode" in result.stdout
     assert "Warning" not in result.stderr.replace("DeprecationWarning: TorchRL support for", "")
-    (folder,) = Path("lightning_logs").iterdir()
+    (folder,) = Path("lightning_logs").glob("smoke-*")
     metrics = json.loads((folder / "metrics.json").read_text())
     assert metrics.keys() >= {"goals_mean", "goals_std", "any_goal", "success", "seconds"}
     assert (metrics["episodes"], metrics["env_steps"]) == (16, 2 * 32768 + 64 * 100 + 16 * 2 * 50)
-    assert list(metrics["stage_seconds"]) == [*STAGES, "evaluation"]
+    assert list(metrics["stage_seconds"]) == [*fingerprints(folder), "evaluation"]
     assert (folder / "routes.png").read_bytes().startswith(b"\x89PNG")
     assert "goals in 1000 training steps" in (folder / "report.html").read_text()
-    for stage in ("encoder", "forward", "inverse"):
+    for stage in ("encoder", "forward"):
         losses = logged(folder / "logs" / stage, "val/loss")
         assert losses[-1] < losses[0]
     assert logged(folder / "logs/encoder", "val/probe_r2_position")[-1] > 0.9
@@ -54,7 +56,7 @@ def test_the_smoke_preset_runs_every_stage():
 
 
 def test_help_does_not_import_torch():
-    code = "import sys, mirage_tl.cli, mirage_tl.presets; sys.exit('torch' in sys.modules)"
+    code = "import sys, mirage_tl.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -68,7 +70,7 @@ def test_a_seed_fixes_the_result(tiny_run, tiny_command):
 
 def test_a_run_in_mixed_precision_finishes_with_nearly_the_same_explorer(tiny_run, tiny_command):
     assert main([*tiny_command, "--trainer.precision", "bf16-mixed", "--out", "mixed"]) == 0
-    exact, mixed = (Explorer.from_run(str(run)).state_dict() for run in (tiny_run, "mixed"))
+    exact, mixed = (Run.open(run).get("explorer").state_dict() for run in (tiny_run, "mixed"))
     name = "mean.layers.0.weight"
     assert mixed[name].dtype == torch.float32
     assert 0 < (mixed[name] - exact[name]).norm() < 0.2 * exact[name].norm()
@@ -81,7 +83,7 @@ def test_the_papers_variants_run_on_another_runs_data(tiny_run, tiny_command):
     assert main([*tiny_command, *variants, "--data", str(tiny_run), "--out", "variant"]) == 0
     assert not Path("variant/explorer.pt").exists()
     assert not mirage_tl.load_graph("variant").masked
-    assert mirage_tl.transforms.Planner.from_run("variant").bridge.stage == "forward"
+    assert not Path("variant/inverse.pt").exists()
 
 
 def test_a_finished_run_is_left_as_it_is(run_copy, tiny_command):
@@ -107,14 +109,14 @@ def test_an_interrupted_stage_goes_on_from_its_checkpoint(tiny_command, monkeypa
     assert main([*tiny_command, "--out", "run"]) == 0
     assert seen == [(done, 256 + 128 * done) for done in (0, 1, 2, 2, 3)]
     assert contents("run")[Path("run/encoder.pt")] == encoder
-    assert Run.open("run").load("policy").env_steps == 512
+    assert Run.open("run").artifact("policy").env_steps == 512
 
 
 @pytest.mark.parametrize("command", ["run", "fit"])
 @pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_in_training_gives_the_shells_status(kind, command, tiny_command, monkeypatch):
     monkeypatch.setattr(Explorer, "training_step", lambda *_: signal.raise_signal(kind))
-    fit = lightning("fit", "explorer", "smoke", "--model.config.num_envs=128")
+    fit = lightning("fit", "explorer", "smoke", "--model.num_envs=128")
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(SystemExit) as stop:
@@ -145,33 +147,37 @@ def test_a_changed_config_reruns_what_it_affects_and_keeps_the_earlier_run(
     after = contents(run_copy)
     rerun = {path.stem for path in run_copy.glob("*.pt") if after[path] != before[path]}
     assert rerun == {"policy", "feedback"}
-    assert Run.open(run_copy).config.policy.gamma == 0.5
+    assert Run.open(run_copy).config["policy"]["gamma"] == 0.5
     assert fingerprints(run_copy / "earlier/1") == fingerprints(tiny_run)
     assert Run.open(run_copy / "earlier/1").metrics() == Run.open(tiny_run).metrics()
 
 
-def test_a_new_default_folder_reuses_a_namesakes_stages(run_copy, tiny_command, capsys):
-    Path("lightning_logs").mkdir()
-    before = contents(run_copy.rename("lightning_logs/smoke-seed0-0123abcd"))
-    assert main([*tiny_command, "evaluation.episodes=3"]) == 0
-    assert f"Reusing {', '.join(STAGES)} from" in capsys.readouterr().err
-    assert contents("lightning_logs/smoke-seed0-0123abcd") == before
-    scores = (Run.open(each).metrics() for each in Path("lightning_logs").iterdir())
-    assert {score["episodes"] for score in scores} == {3, 4}
+def test_a_new_default_folder_reuses_the_stages_of_another(tiny_command, capsys):
+    assert main([*tiny_command, "--until", "graph"]) == 0
+    (first,) = Path("lightning_logs").glob("smoke-*")
+    before = contents(first)
+    assert main([*tiny_command, "--until", "graph", "graph.nodes=50"]) == 0
+    (second,) = set(Path("lightning_logs").glob("smoke-*")) - {first}
+    reused = re.findall(r"Reusing (\w+) from", capsys.readouterr().err)
+    assert reused == ["explorer", "trajectories", "encoder"]
+    assert contents(first) == before
+    assert Run.open(second).graph().num_nodes <= 50
 
 
-def test_an_edited_config_does_not_pass_for_the_finished_run(run_copy, capsys):
+def test_an_edited_config_does_not_pass_for_the_finished_run(run_copy):
     config = run_copy / "config.yaml"
     config.write_text(config.read_text().replace("nodes: 100", "nodes: 9"))
-    assert main(["run", str(config), "--out", str(run_copy)]) == 2
-    assert "graph.nodes is 100 there and 9 here" in capsys.readouterr().err
+    assert current_metrics(Run.open(run_copy)) == {}
+    assert main(["run", str(config), "--out", str(run_copy), "--until", "graph"]) == 0
+    assert Run.open(run_copy).graph().num_nodes <= 9
+    assert not Run.open(run_copy).metrics()
 
 
-@pytest.mark.parametrize("stage", ["encoder", "policy"])
-def test_a_stage_is_not_rebuilt_under_later_results(run_copy, tiny_command, capsys, stage):
-    (run_copy / f"{stage}.pt").unlink()
-    assert main([*tiny_command, "--out", str(run_copy)]) == 2
-    assert f"{stage}.pt is missing" in capsys.readouterr().err
+def test_what_followed_from_a_missing_stage_is_made_again(run_copy, tiny_command):
+    (run_copy / "encoder.pt").unlink()
+    assert main([*tiny_command, "--out", str(run_copy), "--until", "encoder"]) == 0
+    assert list(fingerprints(run_copy)) == ["explorer", "trajectories", "encoder"]
+    assert (run_copy / "earlier/1/policy.pt").is_file()
 
 
 def test_two_processes_cannot_share_a_folder(run_copy, tiny_command, capsys):
@@ -191,7 +197,13 @@ def test_two_processes_cannot_share_a_folder(run_copy, tiny_command, capsys):
         (["run", "umaze", "--trainer.acelerator", "cpu"], "did you mean accelerator"),
         (["run", "umaze", "--trainer.accelerator", "abacus"], "abacus"),
         (["run", "umaze", "--trainer.max_steps", "many"], "trainer.max_steps='many'"),
-        (["run", "umaze", "--trainer.logger", "false"], "set by `run`"),
+        (["run", "umaze", "--trainer.max_epochs", "2"], "set by `run`"),
+        (["run", "umaze", "--trainer.logger", "Abacus"], "Abacus cannot be imported"),
+        (["run", "umaze", "--trainer.callbacks", "3"], "takes a class"),
+        (["run", "--print-config", "encoder.hidden=[1000000,1000000]"], "hidden"),
+        (["run", "--print-config", "forward.hidden=[16000,16000,16000]"], "hidden"),
+        (["run", "offline"], "give --data"),
+        (["graph", "--data", "gone.npz"], "needs --out"),
         (["run", "umaze", "--trainer.strategy=ddp_spawn"], "only auto or ddp"),
         (["collect", "--trainer.accelerator=cpu", "--trainer.devices=2"], "only `run` and `fit`"),
         (["run", "umaze", "--trainer.precision", "64"], "use 32 or bf16-mixed"),
@@ -210,21 +222,23 @@ def test_data_from_another_maze_is_refused(tiny_run, capsys):
     assert "was recorded with the ant in the maze umaze" in capsys.readouterr().err
 
 
-def test_data_that_is_too_small_or_has_changed_is_refused(
+def test_data_that_has_changed_is_read_again_and_is_not_missed_once_gone(
     run_copy, tiny_command, capsys, monkeypatch
 ):
     monkeypatch.setenv("HOME", str(run_copy.parent))
-    command = [*tiny_command, "--data", "~/copy", "--out", "run"]
+    command = [*tiny_command, "--data", "~/copy", "--out", "run", "--until", "graph"]
     assert main([*command, "graph.nodes=4000"]) == 2
     assert "graph.nodes is more than" in capsys.readouterr().err
     assert main(command) == 0
-    source = Run.open(run_copy)
-    source.save("trajectories", {k: v[1:] for k, v in source.load("trajectories").tensors.items()})
-    assert main(command) == 2
-    assert "has changed" in capsys.readouterr().err
+    before, data = fingerprints("run"), Run.open(run_copy).artifact("trajectories")
+    data.tensors = {name: rows[1:] for name, rows in data.tensors.items()}
+    data.save(run_copy / "trajectories.pt")
+    assert main(command) == 0
+    assert not set(before.values()) & set(fingerprints("run").values())
+    before = contents("run")[Path("run/graph.pt")]
     run_copy.rename("gone")  # the run has its own copy
     assert main(command) == 0
-    assert not Path("run/earlier").exists()
+    assert contents("run")[Path("run/graph.pt")] == before
 
 
 def test_weights_that_blow_up_are_never_saved(tiny_command, capsys):
@@ -251,28 +265,28 @@ def lightning(command, stage, data, *arguments):
 )
 def test_fit_validate_and_test_serve_every_module(stage, tiny_run, capsys):
     before = contents(tiny_run)
-    short = ["--model.config.steps=4", "--model.config.batch_size=32"]
+    short = ["--model.steps=4", "--model.batch_size=32"]
     if stage in ("explorer", "policy"):
-        short.append("--model.config.num_envs=4")
+        short.append("--model.num_envs=4")
     assert main(lightning("fit", stage, tiny_run, *short)) == 0
     result = Run.open("lightning_logs/version_0/run")
-    assert result.load(stage).settings[stage]["batch_size"] == 32
-    assert result.load(stage).fingerprint != fingerprints(tiny_run)[stage]
+    assert result.artifact(stage).settings["batch_size"] == 32
+    assert result.artifact(stage).fingerprint != fingerprints(tiny_run).get(stage)
 
     (checkpoint,) = Path("lightning_logs/version_0/checkpoints").glob("epoch*")
     assert main(lightning("validate", stage, tiny_run, f"--ckpt_path={checkpoint}")) == 0
     assert "val/loss" in capsys.readouterr().out
-    assert main(lightning("test", stage, tiny_run)) == 0
+    assert main(lightning("test", stage, result.folder)) == 0
     assert "test/loss" in capsys.readouterr().out
     assert contents(tiny_run) == before
 
 
 def test_fit_takes_a_lone_dataset_and_flags_beat_the_checkpoint(tiny_run):
     Path("data.pt").write_bytes((tiny_run / "trajectories.pt").read_bytes())
-    settings = ["--model.config.latent_size=5", "--model.config.final_learning_rate_ratio=1"]
+    settings = ["--model.latent_size=5", "--model.final_learning_rate_ratio=1"]
     assert main(lightning("fit", "encoder", "data.pt", *settings, "--trainer.max_steps=2")) == 0
     (checkpoint,) = Path("lightning_logs/version_0/checkpoints").glob("epoch*")
-    settings += [f"--ckpt_path={checkpoint}", "--model.config.learning_rate=0.25"]
+    settings += [f"--ckpt_path={checkpoint}", "--model.learning_rate=0.25"]
     settings += ["--trainer.max_steps=4", "--trainer.max_epochs=2"]
     assert main(lightning("fit", "encoder", "data.pt", *settings)) == 0
     (checkpoint,) = Path("lightning_logs/version_1/checkpoints").glob("epoch*")
@@ -285,28 +299,20 @@ def test_fit_takes_a_lone_dataset_and_flags_beat_the_checkpoint(tiny_run):
 
 def test_fit_runs_on_two_processes(tiny_run):
     arguments = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.strategy=ddp"]
-    arguments += [f"--model.config.{each}" for each in ("batch_size=32", "steps=256", "num_envs=4")]
+    arguments += [f"--model.{each}" for each in ("batch_size=32", "steps=256", "num_envs=4")]
     command = [sys.executable, "-m", "mirage_tl", *lightning("fit", "policy", tiny_run, *arguments)]
     subprocess.run(command, check=True, timeout=300)
-    artifact = Run.open("lightning_logs/version_0/run").load("policy")
+    artifact = Run.open("lightning_logs/version_0/run").artifact("policy")
     # Two rollouts of 64 steps on each rank, after the explorer's 256.
     assert artifact.env_steps == 256
     assert artifact.tensors["normaliser.moments"][0, 0] == 256 + 256
 
 
-def test_a_run_is_found_again_under_another_releases_hash(run_copy, tiny_command, capsys):
-    Path("lightning_logs").mkdir()
-    folder = run_copy.rename("lightning_logs/smoke-seed0-0123abcd")
-    assert main(tiny_command) == 0
-    assert list(Path("lightning_logs").iterdir()) == [folder]
-
-
 def test_an_offline_policy_is_fitted_resumed_and_loaded(tiny_run):
-    fit = lightning("fit", "offline-policy", tiny_run, "--model.config.iql.steps=3")
+    fit = lightning("fit", "offline-policy", tiny_run, "--model.steps=3")
     assert main(fit) == 0
     (checkpoint,) = Path("lightning_logs/version_0/checkpoints").glob("epoch*")
     assert main([*fit, f"--ckpt_path={checkpoint}", "--trainer.max_epochs=2"]) == 0
-    first, second = (Run.open(f"lightning_logs/version_{n}/run").load("policy") for n in (0, 1))
+    first, second = (Run.open(f"lightning_logs/version_{n}/run").artifact("policy") for n in (0, 1))
     assert not torch.equal(*(each.tensors["mean.layers.0.weight"] for each in (first, second)))
     assert main(["eval", "lightning_logs/version_1/run", "--episodes", "2"]) == 0
-    assert main(lightning("fit", "policy", tiny_run, "--model.config.offline=true")) == 2

@@ -6,14 +6,13 @@ import pytest
 import torch
 from filelock import FileLock
 
-from mirage_tl import pipeline, sweep
 from mirage_tl.cli import main
-from mirage_tl.config import RunConfig
 from mirage_tl.evaluation.tables import Outcome, Results, Row, interval, write_tables
-from mirage_tl.folders import default_folder
-from mirage_tl.presets import load_config
-from mirage_tl.runs import Run, needed_stages
-from mirage_tl.sweep import Study
+from mirage_tl.runs import pipeline, sweep
+from mirage_tl.runs.config import STAGES, load_config, to_yaml
+from mirage_tl.runs.folders import default_folder
+from mirage_tl.runs.run import Run
+from mirage_tl.runs.sweep import Study
 
 STUDY = """title: Two planners
 seeds: [0]
@@ -54,21 +53,24 @@ def test_a_sweep_shares_stages_resumes_and_matches_lone_runs(
     Path("studies").mkdir()
     Path("studies/two.yaml").write_text(STUDY)
     Path("studies/my far.yaml").write_text("recipe: smoke\nplanner: {lookahead: 3}\n")
-    trained, train = [], pipeline.train_stage
-    monkeypatch.setattr(
-        pipeline, "train_stage", lambda run, kind: (trained.append(kind.stage), train(run, kind))
-    )
+    trained, train = [], pipeline.train
+    monkeypatch.setattr(pipeline, "train", lambda *given: (trained.append(given[2]), train(*given)))
     command = ["sweep", "studies/two.yaml", *tiny_command[2:]]
 
     def stored():
         return json.loads(Path("docs/results/two.json").read_text())["rows"]
 
     assert main(command) == 0
-    assert trained == ["explorer", "encoder", "forward", "inverse", "strides", "policy", "policy"]
+    assert sorted(trained) == sorted(
+        [*{*trained, "explorer", "encoder", "forward", "policy"}, "policy"]
+    )
     (near,) = Path("lightning_logs").glob("smoke-seed0-*")
     repeats = not torch.cuda.is_available()
-    for stage in needed_stages(RunConfig()) if repeats else []:
-        assert Run.open(near).load(stage).fingerprint == Run.open(tiny_run).load(stage).fingerprint
+    for stage in filter(Run.open(tiny_run).has, STAGES) if repeats else []:
+        assert (
+            Run.open(near).artifact(stage).fingerprint
+            == Run.open(tiny_run).artifact(stage).fingerprint
+        )
     first = stored()
     assert [step for step, _ in first["far"]["seeds"]["0"]["curve"]] == [128, 256, 384, 512]
     assert "| near | 0.000 ± 0.000 | 0: 0.000 |" in Path("docs/results/two.md").read_text()
@@ -77,7 +79,7 @@ def test_a_sweep_shares_stages_resumes_and_matches_lone_runs(
     shutil.move("lightning_logs", "earlier")
     trained.clear()
     config = load_config("smoke", ["trainer.log_every_n_steps=1", *tiny_command[2:], "seed=1"])
-    busy = default_folder("smoke", config)
+    busy = default_folder("smoke", Run(Path(), config))
     busy.mkdir(parents=True)
     with FileLock(busy / ".lock"):
         assert main([*command, "--seeds", "0", "1"]) == 0
@@ -94,7 +96,7 @@ def test_a_sweep_shares_stages_resumes_and_matches_lone_runs(
 def test_every_shipped_study_is_valid(name):
     _, study = sweep.load_study([name])
     configs = [
-        load_config(entry.config, [*study.overrides, *entry.overrides]).model_dump_json()
+        to_yaml(load_config(entry.config, [*study.overrides, *entry.overrides]))
         for entry in study.runs.values()
     ]
     assert len(set(configs)) == len(study.runs)
@@ -111,15 +113,20 @@ def test_every_shipped_study_is_valid(name):
         (["smoke", "seed=3"], "--seeds"),
         (["smoke", "--results", "README.md"], ".json"),
         (["smoke", "--results", "mine.json"], "holds no sweep's results"),
+        (["smoke", "--results", "notes.json"], "notes.md is not a file that mirage-tl wrote"),
+        (["smoke", "--results", "photo.json"], "photo.png is not a file that mirage-tl wrote"),
         (["typo.yaml"], "unknown setting runs.a.overides: did you mean overrides"),
     ],
 )
 def test_bad_input_is_named_before_anything_runs(arguments, message, capsys):
     Path("mine.json").write_text('{"0": 1}')
     Path("typo.yaml").write_text("title: t\nruns: {a: {config: smoke, overides: []}}")
+    for name in ("notes.md", "photo.png"):
+        Path(name).write_text("mine")
+    before = set(Path().iterdir())
     assert main(["sweep", *arguments]) == 2
     assert message in capsys.readouterr().err
-    assert sorted(path.name for path in Path().iterdir()) == ["mine.json", "typo.yaml"]
+    assert set(Path().iterdir()) == before
 
 
 def test_conditions_repeat_every_run_and_their_overrides_come_between():

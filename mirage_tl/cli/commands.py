@@ -4,16 +4,19 @@ import argparse
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import warnings
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mirage_tl.errors import InputError, MirageError
+from mirage_tl.files import refuse_to_overwrite
 
 _DATA = "a Minari id or folder, an OGBench name or .npz, a D4RL .hdf5, or a run folder"
+_VIDEO = Path("lightning_logs/episode.gif")
 _LIGHTNING_COMMANDS = {
     "fit": "train one stage's module, with Lightning's command line",
     "validate": "score one stage's module on held-out data",
@@ -37,6 +40,11 @@ def main(argv: list[str] | None = None) -> int:
     except (MirageError, OSError) as error:
         print(f"mirage-tl: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or re.search("allocate|out of memory", str(error))):
+            raise
+        print(f"mirage-tl: error: out of memory, so choose smaller sizes: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except SystemExit as stop:
@@ -54,10 +62,11 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="explore, train every stage and score the agent",
-        usage="mirage-tl run [PRESET|FILE.yaml] [options] [key=value ...]",
+        usage="mirage-tl run [PRESET|FILE.yaml|RUN] [options] [key=value ...]",
         description="The presets are umaze, which is the default, smoke, umaze-latent, paper, "
         "the rows of the paper's table such as rs-lsg-lg-inverse, and more in the manual. "
-        "--recipe paper runs a row as the paper does.",
+        "--recipe paper runs a row as the paper does. A run folder, such as one from `fit`, goes "
+        "on from the stages that it has: in place, or as a copy in --out.",
         epilog="Any setting can follow as graph.nodes=200 or --graph.nodes 200, and any flag of "
         "Lightning's Trainer as --trainer.accelerator cpu. The same command resumes a run.",
         allow_abbrev=False,
@@ -79,11 +88,11 @@ def _parser() -> argparse.ArgumentParser:
     graph = commands.add_parser(
         "graph",
         help="learn an encoder and a graph from data alone",
-        usage="mirage-tl graph [PRESET|FILE.yaml] [--data PATH] --out DIR [options] [key=value ...]",
+        usage="mirage-tl graph [PRESET|FILE.yaml|RUN] [options] [key=value ...]",
         allow_abbrev=False,
     )
     graph.add_argument("--data", help=_DATA)
-    graph.add_argument("--out", required=True, type=Path, help="the run folder")
+    graph.add_argument("--out", type=Path, help="the run folder (default: RUN)")
     for command in (run, collect, graph):
         command.add_argument("--seed", help="seeds every stage (default: 0)")
         command.add_argument("--maze", help="a maze's name, or a text, JSON or YAML file")
@@ -92,6 +101,16 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("data", help=_DATA)
     inspect.add_argument("--json", action="store_true", help="print the summary as JSON")
     inspect.add_argument("--picture", type=Path, help="default: under lightning_logs/coverage/")
+
+    for command in (run, graph, inspect):
+        command.add_argument(
+            "--position",
+            nargs="*",
+            type=int,
+            metavar="COLUMN",
+            help="the columns of an observation that are a position, or none if it has no position "
+            "(default: a known robot's)",
+        )
 
     sweep = commands.add_parser(
         "sweep",
@@ -118,7 +137,7 @@ def _parser() -> argparse.ArgumentParser:
         "--video",
         nargs="?",
         type=Path,
-        const=Path("lightning_logs/episode.gif"),
+        const=_VIDEO,
         help="also film an episode, as a .gif or .mp4 (default: %(const)s)",
     )
 
@@ -126,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("runs", nargs="+", help="run folders or shipped agents")
     report.add_argument("--episodes", type=int, default=64, help="for the pictures (default: 64)")
     report.add_argument("--out", type=Path, help="default: lightning_logs/report.html")
-    for command in (score, report):
+    for command in (run, collect, graph, score, report):
         command.add_argument(
             "--trust", action="store_true", help="a run may import the classes that it names"
         )
@@ -168,25 +187,59 @@ def _quieten_lightning() -> None:
         warnings.filterwarnings("ignore", message)
 
 
-def _config(
-    options: argparse.Namespace, words: list[str], *first: str
-) -> tuple[str, dict[str, Any]]:
-    """The name and the config that the words and options give, over the `first` overrides."""
-    _quieten_lightning()
-    from mirage_tl.runs.config import load_config
+class _Request(NamedTuple):
+    """What the words and options of `run`, `collect` or `graph` ask for."""
 
-    source, *words = words if words and _names_a_config(words[0]) else ["umaze", *words]
+    name: str
+    config: dict[str, Any]
+    out: Path | None
+    source: Any  # the run that was named in place of a config, if one was
+
+
+def _request(options: argparse.Namespace, words: list[str], *first: str) -> _Request:
+    """The `first` overrides come before the user's."""
+    _quieten_lightning()
+    from mirage_tl.runs.config import PRESETS, load_config
+    from mirage_tl.runs.folders import holds_a_run
+
+    named, *words = words if words and _names_a_config(words[0]) else ["umaze", *words]
     overrides = [*first, *_overrides(words)]
     if options.seed is not None:
         overrides.append(f"seed={options.seed}")
     changes: dict[str, Any] = {"env": {"maze": options.maze}} if options.maze else {}
     if getattr(options, "data", None):
         changes["data"] = options.data
-    return Path(source).stem, load_config(source, overrides, changes)
+    if getattr(options, "position", None) is not None:
+        changes["dataset"] = {"position": options.position}
+    path, out, source = Path(named).expanduser(), options.out and options.out.expanduser(), None
+    if named not in PRESETS and path.is_dir():
+        source, out, path = _trusted(path, options.trust), out or path, path / "config.yaml"
+    elif path.name == "config.yaml" and holds_a_run(path.parent):
+        _trusted(path.parent, options.trust)
+    config = load_config(named if named in PRESETS else path, overrides, changes)
+    return _Request(path.stem, config, out, source)
+
+
+def _trusted(folder: Path, trust: bool) -> Any:
+    """A run whose config is to be followed. Only with `trust` may that reach beyond the run."""
+    from mirage_tl.runs.run import Run
+    from mirage_tl.runs.training import named_classes
+
+    run = Run.open(folder, trust)
+    run.require_trust()
+    code = [str(path) for path in folder.rglob("*") if path.suffix in (".py", ".pyc", ".so")]
+    imported = [*named_classes(run.config["trainer"]), *run.new_part("task").imports()]
+    run.require_trust(others=[*imported, *run.config["python_path"], *code])
+    if not trust and re.search(r"\$\{[^}]*[:$]", json.dumps(run.config).replace('"', "}")):
+        raise InputError(
+            f"the config of {folder} has a ${{...}} that could read environment variables: "
+            "if you trust the run, add --trust"
+        )
+    return run
 
 
 def _run(options: argparse.Namespace, words: list[str]) -> None:
-    name, config = _config(options, words)
+    name, config, out, source = _request(options, words)
     from mirage_tl.evaluation.score import headline
     from mirage_tl.runs import ranks
     from mirage_tl.runs.config import to_yaml
@@ -196,16 +249,15 @@ def _run(options: argparse.Namespace, words: list[str]) -> None:
     if options.print_config:
         print(to_yaml(config), end="")
         return
-    out = options.out and options.out.expanduser()
-    run = run_pipeline(config, out, name, options.until, several=True)
-    if run.metrics() and not ranks.number():
+    run = run_pipeline(config, out, name, options.until, several=True, source=source)
+    if run.metrics() and not options.until and not ranks.number():
         print(headline(run.metrics()))
         print(f"The graph and some routes: {run.folder / PICTURE}")
         print(f"The report: {run.folder / REPORT}")
 
 
 def _collect(options: argparse.Namespace, words: list[str]) -> None:
-    name, config = _config(options, words)
+    name, config, *_ = _request(options, words)
     from mirage_tl.cli.data import collect
 
     folder = collect(config, name, options.out and options.out.expanduser(), options.id)
@@ -213,13 +265,24 @@ def _collect(options: argparse.Namespace, words: list[str]) -> None:
 
 
 def _graph(options: argparse.Namespace, words: list[str]) -> None:
-    _, config = _config(options, words, *(["env.maze=null"] if options.data else []))
+    _, config, out, source = _request(options, words, *(["env.maze=null"] if options.data else []))
     from mirage_tl.cli.data import make_graph
     from mirage_tl.runs.folders import GRAPH_PICTURE
+    from mirage_tl.runs.pipeline import run_pipeline
 
-    if config["data"] is None and not (options.out / "trajectories.pt").expanduser().is_file():
+    if out is None:
+        raise InputError("graph needs --out, the folder for its run")
+    if (
+        config["data"] is None
+        and not ((source.folder if source else out) / "trajectories.pt").is_file()
+    ):
         raise InputError("graph takes no step in a simulator, so it needs --data")
-    run = make_graph(config, options.out.expanduser())
+    if options.data and Path(options.data, "encoder.pt").expanduser().is_file():
+        keeping = f"mirage-tl graph {options.data} --out {out}"
+        print(f"--data takes no encoder from a run. To keep it: {keeping}", file=sys.stderr)
+    if source and source.folder != out:
+        run_pipeline(config, out, until="trajectories", source=source)
+    run = make_graph(config, out)
     graph = run.graph()
     if not run.specs.has_actions:
         print(
@@ -237,7 +300,7 @@ def _inspect(options: argparse.Namespace) -> None:
 
     from mirage_tl.cli.data import inspect
 
-    summary = inspect(options.data, options.picture and options.picture.expanduser())
+    summary = inspect(options.data, options.picture and options.picture.expanduser(), options.position)
     text = yaml.safe_dump(summary, sort_keys=False, default_flow_style=None, allow_unicode=True)
     print(json.dumps(summary, indent=2) if options.json else text.rstrip())
 
@@ -279,18 +342,20 @@ def _scored(options: argparse.Namespace, source: str, device: str = "cpu") -> tu
 def _report(options: argparse.Namespace) -> None:
     if options.out and options.out.suffix != ".html":
         raise InputError(f"--out must name an .html file, not {options.out}")
+    if options.out:
+        refuse_to_overwrite(options.out.expanduser(), "--out")
     from mirage_tl.evaluation.report import write_report
     from mirage_tl.evaluation.score import summarise
     from mirage_tl.parts.values import seed_for
     from mirage_tl.runs.folders import REPORT, RUNS
-    from mirage_tl.runs.pipeline import subject
+    from mirage_tl.runs.pipeline import current_metrics, subject
     from mirage_tl.runs.run import Run
 
     subjects = []
     for name, (run, agent, evaluation) in [(each, _scored(options, each)) for each in options.runs]:
         seed = seed_for(run.config["seed"], "evaluation")
         episodes = evaluation.play(agent, run.get("task"), seed, progress=True)
-        shown = subject(run, name, run.metrics() or summarise(episodes), episodes)
+        shown = subject(run, name, current_metrics(run) or summarise(episodes), episodes)
         subjects.append(shown._replace(config=Run.open(name).config))
     path = (options.out or RUNS / REPORT).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -299,6 +364,8 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
+    if options.video not in (None, _VIDEO):
+        refuse_to_overwrite(options.video.expanduser(), "--video")
     if options.video and sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")  # it needs no display. MuJoCo reads it on import.
     from mirage_tl.evaluation.score import headline, summarise
@@ -321,14 +388,9 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 def _lightning(arguments: list[str]) -> None:
     _quieten_lightning()
-    from lightning.pytorch.utilities.exceptions import SIGTERMException
-
     from mirage_tl.cli.fit import StageCLI
 
-    try:
-        StageCLI(arguments)
-    except SIGTERMException:  # its own status is that of success
-        raise SystemExit(128 + signal.SIGTERM) from None
+    StageCLI(arguments)
 
 
 _TAKE_SETTINGS = {"run": _run, "collect": _collect, "graph": _graph, "sweep": _sweep}

@@ -15,13 +15,14 @@ from torch_geometric.data import Data
 
 from mirage_tl.evaluation.diagnosis import failures
 from mirage_tl.evaluation.tables import Curve, half_interval, success_interval
-from mirage_tl.files import write_text
+from mirage_tl.files import SIGNATURE, write_text
 from mirage_tl.maze import plots
 from mirage_tl.maze.grid import Maze
 from mirage_tl.parts.values import flattened
 
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8">
+<meta name="generator" content="{signature}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -69,7 +70,7 @@ def write_report(path: Path, subjects: Sequence[Subject]) -> None:
             f"<pre>{html.escape(yaml.safe_dump(subject.config, sort_keys=False))}</pre></details>",
         ]
     title = html.escape(" and ".join(subject.name for subject in subjects))
-    write_text(path, _PAGE.format(title=title, body="\n".join(parts)))
+    write_text(path, _PAGE.format(signature=SIGNATURE, title=title, body="\n".join(parts)))
 
 
 def _table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> str:

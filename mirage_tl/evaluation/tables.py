@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mirage_tl.files import replacing, write_text
+from mirage_tl.files import SIGNATURE, write_picture, write_text
 from mirage_tl.parts.values import Record
 
 Kind = Literal["goals", "graph", "success"]
@@ -128,6 +128,8 @@ def write_tables(results: Results, path: Path, kind: Kind = "goals") -> None:
         *(f"| {' | '.join(cells)} |" for cells in table),
         "",
         *notes,
+        "",
+        f"<!-- {SIGNATURE} -->",
     ]
     write_text(path.with_suffix(".md"), "\n".join(lines) + "\n")
 
@@ -194,5 +196,4 @@ def _draw_curves(results: Results, path: Path, quantity: str) -> None:
     legend = figure.legend(lines.values(), lines.keys(), loc="outside right upper", fontsize=8)
     for text in legend.get_texts():
         text.set_parse_math(False)
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=90)
+    write_picture(path, figure, dpi=90)

@@ -11,10 +11,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mirage_tl.errors import BusyError, InputError
-from mirage_tl.files import write_text
+from mirage_tl.files import refuse_outward_links, write_text
+from mirage_tl.parts.classes import foreign_classes
 from mirage_tl.runs import migrations
 from mirage_tl.runs.artifacts import load_tensors
-from mirage_tl.runs.config import to_yaml
+from mirage_tl.runs.config import sections, to_yaml
 from mirage_tl.runs.run import METRICS, Run
 from mirage_tl.runs.versions import versions
 
@@ -33,21 +34,38 @@ def default_folder(name: str, run: Run) -> Path:
     return RUNS / f"{stem}{run.key()[:8]}"
 
 
+def holds_a_run(folder: Path) -> bool:
+    """Whether it has the `versions.json` that a run writes before anything else."""
+    path = folder / "versions.json"
+    return path.is_file() and path.read_bytes().startswith(b'{\n  "mirage-tl": ')
+
+
 def describe(run: Run) -> None:
-    """Writes the config, and the versions that run it."""
-    write_text(run.folder / "config.yaml", to_yaml(run.config))
+    """Writes the versions that run it, and the config."""
     write_text(run.folder / "versions.json", versions())
+    write_text(run.folder / "config.yaml", to_yaml(run.config))
+
+
+def stored_run(folder: Path) -> Run | None:
+    """The run that has begun in a folder, if one has."""
+    return Run.open(folder) if holds_a_run(folder) and (folder / "config.yaml").is_file() else None
 
 
 @contextmanager
-def claim(run: Run) -> Iterator[None]:
-    """Holds the run's folder. All that is then left in it is done under the run's own keys."""
+def claim(run: Run, until: str | None = None) -> Iterator[None]:
+    """Holds the run's folder. All that is then left in it is done under the run's own keys.
+
+    Args:
+        run: The one that is about to write there.
+        until: A stage that it will make even if it has its score.
+    """
     folder = run.folder
     if folder.is_file():
         raise InputError(f"{folder} is a file, not a folder")
-    is_a_run = (folder / "config.yaml").is_file() and (folder / "versions.json").is_file()
-    if any(folder.glob("[!.]*")) and not (is_a_run or (folder / _LOCK).exists()):
+    if any(folder.glob("[!.]*")) and not holds_a_run(folder):
         raise InputError(f"{folder} is not empty and holds no run: choose another --out")
+    if holds_a_run(folder) or (folder / _LOCK).is_symlink():
+        refuse_outward_links(folder)
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / _LOCK, blocking=False)
     try:
@@ -55,22 +73,38 @@ def claim(run: Run) -> Iterator[None]:
     except Timeout:
         raise BusyError(f"{folder} is in use by another process") from None
     try:
-        if is_a_run:
-            _set_aside_what_is_stale(old := Run.open(folder), run)
-            if old.format_1 and not old.metrics():
+        if old := stored_run(folder):
+            _set_aside_what_is_stale(old, run)
+        if not run.metrics() or (until and run.is_stored(until) and not run.has(until)):
+            if old and old.format_1:
                 migrations.upgrade_folder(old)
-        if not run.metrics():
             describe(run)
         yield
     finally:
         lock.release()
 
 
+def take_stages(source: Run, run: Run) -> None:
+    """Copies into a run's folder those of another's stages that suit its config."""
+    done = _done(source, run)
+    for stage in filter(run.has, done):
+        if run.artifact(stage).fingerprint != source.artifact(stage).fingerprint:
+            raise InputError(f"{run.folder} has its own {stage}: choose another --out")
+    if missing := [stage for stage in done if not run.has(stage)]:
+        for stage in missing:
+            migrations.upgraded_artifact(source, stage).save(run.file(stage))
+        print(f"Reusing {', '.join(missing)} from {source.folder}", file=sys.stderr)
+
+
 def _done(old: Run, new: Run) -> list[str]:
     """The stages whose artifacts have the new run's keys, and whose sources are done too."""
     done: list[str] = []
+    trusted = set(foreign_classes(list(sections(new.config).values())))
     for stage in filter(old.has, old.stages):
-        if stage in new.stages and _key(new, stage) == old.stored_key(stage):
+        artifact = old.artifact(stage)
+        # A key can be forged, and loading an artifact imports the classes that it names.
+        is_safe = not artifact.key or trusted.issuperset(foreign_classes(artifact.settings))
+        if is_safe and stage in new.stages and _key(new, stage) == old.stored_key(stage):
             done.append(stage)
     while orphans := [each for each in done if set(old.artifact(each).sources) - set(done)]:
         done = [each for each in done if each not in orphans]

@@ -19,19 +19,28 @@ from mirage_tl.evaluation.diagnosis import forward_errors
 from mirage_tl.evaluation.report import Subject, write_report
 from mirage_tl.evaluation.score import headline, summarise
 from mirage_tl.evaluation.tables import learning_curve
-from mirage_tl.files import copy_file, digest, write_text
+from mirage_tl.files import copy_file, digest, file_digest, write_text
 from mirage_tl.maze.graph_score import score_graph
 from mirage_tl.maze.plots import draw_run
 from mirage_tl.models.base import Model
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.parts.base import call
+from mirage_tl.parts.classes import foreign_classes
 from mirage_tl.parts.values import seed_for
 from mirage_tl.runs import ranks
 from mirage_tl.runs.artifacts import Artifact
-from mirage_tl.runs.config import Config
-from mirage_tl.runs.folders import PICTURE, REPORT, RUNS, claim, default_folder
+from mirage_tl.runs.config import Config, sections
+from mirage_tl.runs.folders import (
+    PICTURE,
+    REPORT,
+    RUNS,
+    claim,
+    default_folder,
+    stored_run,
+    take_stages,
+)
 from mirage_tl.runs.run import METRICS, Run
-from mirage_tl.runs.training import TRAINER_DEFAULTS, Stopwatch, check_trainer_flags, train
+from mirage_tl.runs.training import Stopwatch, check_trainer_flags, train, with_defaults
 
 
 class Pipeline(Run):
@@ -94,7 +103,8 @@ class Pipeline(Run):
                 theirs = other.artifact(stage)
                 if (theirs.key, theirs.sources) == (self.key(stage), sources(self, stage)):
                     if other.logs(stage).is_dir():
-                        shutil.copytree(other.logs(stage), self.logs(stage), dirs_exist_ok=True)
+                        logs = other.logs(stage), self.logs(stage)
+                        shutil.copytree(*logs, symlinks=True, dirs_exist_ok=True)
                     copy_file(other.file(stage), self.file(stage))
                     print(f"Reusing {stage} from {other.folder}", file=sys.stderr)
             yield
@@ -128,6 +138,7 @@ def run_pipeline(
     until: str | None = None,
     given: Mapping[str, Any] | None = None,
     several: bool = False,
+    source: Run | None = None,
 ) -> Run:
     """Makes what the folder does not have yet, and scores the agent.
 
@@ -137,12 +148,13 @@ def run_pipeline(
         until: Stop when this stage is done, with no score.
         given: See `Run`.
         several: Whether the trainer's flags may ask for several processes.
+        source: Another run, whose stages are copied where the config leaves them as they are.
     """
     strategy = check_trainer_flags(config["trainer"], several)
-    alone = strategy.launcher is None
     run = Pipeline(out or RUNS, config, given)
+    is_alone = strategy.launcher is None
     run.device = (
-        strategy.root_device if alone else ranks.launch(TRAINER_DEFAULTS | config["trainer"])
+        strategy.root_device if is_alone else ranks.launch(with_defaults(config["trainer"]))
     )
     run.progress = config["trainer"].get("enable_progress_bar") is not False and not ranks.number()
     if config["env"].get("backend") == "mujoco" and run.device.type != "cpu":
@@ -150,18 +162,20 @@ def run_pipeline(
     with ExitStack() as held:
         gc.freeze()  # or each collection between stages takes half a second over the libraries
         held.callback(gc.unfreeze)
+        held.enter_context(ranks.requeuing())
 
         def begin() -> tuple[Path, Any]:
-            if out and (out / "versions.json").is_file():
-                run.stored = Run.open(out)
+            run.stored = (out and stored_run(out)) or source
             run.check(until)
             run.folder, run.shares = out or default_folder(name, run), out is None
-            held.enter_context(claim(run))
+            held.enter_context(claim(run, until))
             print(f"Run folder: {run.folder}", file=sys.stderr, flush=True)
+            if source and source.folder.resolve() != run.folder.resolve():
+                take_stages(source, run)
             return run.folder, run.specs
 
         run.folder, run.specs = ranks.on_first(begin)
-        if not ranks.on_first(run.metrics):
+        if not ranks.on_first(run.metrics) or (until and run.is_stored(until)):
             for target in [until] if until else run.targets:
                 run.ensure(target) if run.is_stored(target) else run.get(target)
                 vars(run).pop("given_data", None)  # it is saved by now
@@ -170,7 +184,14 @@ def run_pipeline(
                 scored = Run(run.folder, config, given)
                 scored.device, scored.progress, scored.specs = run.device, run.progress, run.specs
                 ranks.on_first(partial(_score, scored, ranks.on_first(run.key)))
-    return Run.open(run.folder, trust=True)
+    own = [*foreign_classes(list(sections(config).values())), *run.part("task").imports()]
+    return Run.open(run.folder, trust=own)  # a finished folder keeps the config that it came with
+
+
+def current_metrics(run: Run) -> dict[str, Any]:
+    """The stored score, unless the folder's config has been edited since."""
+    metrics, config = run.metrics(), file_digest(run.folder / "config.yaml")
+    return metrics if metrics.get("config_hash", config) == config else {}
 
 
 def subject(run: Run, name: str, metrics: dict[str, Any], episodes: Any) -> Subject:
@@ -185,7 +206,8 @@ def subject(run: Run, name: str, metrics: dict[str, Any], episodes: Any) -> Subj
             torch.manual_seed(seed_for(run.config["seed"], "report"))
             found = forward_errors(*map(final.get, ("forward", "encoder", "trajectories")))
         errors = found[0].cpu(), found[1].cpu()
-    graph = run.graph().cpu() if run.has("l3p") or final.ensure("imagination") else None
+    has_graph = run.has("l3p") or final.ensure("imagination")
+    graph = run.graph().cpu() if has_graph and run.get("planner_source") != "none" else None
     place, curve = (run.get("task_layout"), run.specs.scale), learning_curve(run.logs(run.actor))
     return Subject(name, run.config, metrics, episodes, graph, *place, curve, errors)
 
@@ -206,6 +228,7 @@ def _score(run: Run, key: str) -> None:
         "seconds": round(sum(seconds.values()), 1),
         "stage_seconds": {stage: round(value, 1) for stage, value in seconds.items()},
         "key": key,
+        "config_hash": file_digest(run.folder / "config.yaml"),
     }
     write_report(run.folder / REPORT, [shown])
     write_text(run.folder / METRICS, json.dumps(metrics, indent=2) + "\n")

@@ -3,16 +3,26 @@
 With one process, all of this does nothing.
 """
 
-from collections.abc import Callable
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 from lightning import Fabric
+from lightning.fabric.plugins.environments import SLURMEnvironment
+from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor, distributed
 
 from mirage_tl.errors import MirageError
 
 T = TypeVar("T")
+
+_TIMEOUT = timedelta(days=14)  # the others wait while the first collects, builds or scores
 
 
 def launch(flags: dict[str, Any]) -> torch.device:
@@ -23,9 +33,45 @@ def launch(flags: dict[str, Any]) -> torch.device:
     chosen = {
         name: flags[name] for name in ("accelerator", "devices", "num_nodes") if name in flags
     }
-    fabric = Fabric(strategy="ddp", **chosen)
+    fabric = Fabric(strategy=DDPStrategy(timeout=_TIMEOUT), **chosen)
     fabric.launch()
+    if children := getattr(fabric.strategy.launcher, "procs", None):
+
+        def end_all(*_: Any) -> None:
+            for child in children:
+                child.terminate()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+        signal.signal(signal.SIGTERM, end_all)
     return fabric.device
+
+
+@contextmanager
+def handling(kind: int, handler: Callable[..., None]) -> Iterator[None]:
+    """Handles a signal for a while. Python lets only the main thread do so."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    usual = signal.signal(kind, handler)
+    try:
+        yield
+    finally:
+        signal.signal(kind, usual)
+
+
+def requeuing() -> AbstractContextManager[None]:
+    """Under SLURM, SIGUSR1 requeues the job, which then gets SIGTERM and later resumes its run.
+
+    This takes the place of Lightning's handler, which is there only while a stage trains, and
+    whose checkpoints do not say which run they belong to.
+    """
+
+    def requeue(*_: Any) -> None:
+        if number() == 0:
+            subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=False)
+
+    return handling(signal.SIGUSR1, requeue) if SLURMEnvironment.detect() else nullcontext()
 
 
 def number() -> int:

@@ -1,6 +1,7 @@
 """A study: several configs over several seeds, run resumably into one table."""
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from pydantic import Field, field_validator
 
 from mirage_tl.errors import BusyError, InputError
 from mirage_tl.evaluation.tables import Kind, Outcome, Results, Row, learning_curve, write_tables
-from mirage_tl.files import write_text
+from mirage_tl.files import refuse_to_overwrite, write_text
 from mirage_tl.parts.values import Record, Seed, Weight, validated
 from mirage_tl.runs.config import (
     CONFIGS,
@@ -98,7 +99,9 @@ def run_study(study: Study, results: Path, overrides: Sequence[str] = ()) -> Ite
         with blaming(label):
             check_trainer_flags(config["trainer"])
             Pipeline(RUNS, config).check()
-    _read(results, study)
+    if not _read(results, study).rows:  # or else these were written with it
+        for suffix in (".md", ".png"):
+            refuse_to_overwrite(results.with_suffix(suffix), "--results")
     results.parent.mkdir(parents=True, exist_ok=True)
     for label, config in configs.items():
         entry = entries[label]
@@ -120,6 +123,8 @@ def run_study(study: Study, results: Path, overrides: Sequence[str] = ()) -> Ite
 
 def _run(entry: Entry, config: Config) -> Outcome:
     run = run_pipeline(config, name=Path(entry.config).stem)
+    if getattr(wandb := sys.modules.get("wandb"), "run", None):
+        wandb.finish()  # type: ignore[union-attr]  # or the next run would be logged as this one
     return Outcome(metrics=run.metrics(), curve=learning_curve(run.logs(run.actor)).points)
 
 

@@ -1,26 +1,27 @@
 """Lightning's `Trainer`, set up for the stages of a run."""
 
 import inspect
+import os
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
+from lightning.pytorch.accelerators import MPSAccelerator
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from pydantic import TypeAdapter, ValidationError
 
 from mirage_tl.errors import InputError, suggestion
 from mirage_tl.models.base import Model
 from mirage_tl.parts.base import parameters
 from mirage_tl.parts.classes import import_class, make
+from mirage_tl.runs import ranks
 
 # MPS has no float64, which the normalisers sum in, and neither back end runs on it.
 TRAINER_DEFAULTS: dict[str, Any] = {
@@ -35,40 +36,90 @@ TRAINER_DEFAULTS: dict[str, Any] = {
 _RESERVED = {"plugins", "default_root_dir", "enable_checkpointing"}
 _RESERVED |= {"gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches"}
 _RESERVED |= {"max_epochs", "min_epochs", "barebones", "fast_dev_run", "overfit_batches"}
-_COSMETIC = ("enable_progress_bar", "log_every_n_steps", "logger")
+# These change where a stage runs or what it reports, and not what it learns.
+_COSMETIC = {"accelerator", "strategy", "enable_progress_bar", "enable_model_summary", "profiler"}
+_COSMETIC |= {"log_every_n_steps", "logger"}
+_ONLOOKERS = ("Checkpoint", "Monitor", "ProgressBar", "ModelSummary")  # of Lightning's callbacks
+_KINDS: dict[str, tuple[type, str]] = {
+    "logger": (Logger, "lightning.pytorch.loggers"),
+    "callbacks": (Callback, "lightning.pytorch.callbacks"),
+}
 _CHECKPOINT_SECONDS = 15.0
 _QUICK_SAVE_SECONDS = 0.3
 
 
+def with_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags over ours. Those that ask a cluster for several processes get all that it gave."""
+    chosen = {name: value for name, value in flags.items() if value != "auto" or name == "devices"}
+    tasks = os.environ.get("SLURM_NTASKS") or os.environ.get("WORLD_SIZE")
+    if tasks and chosen.get("devices") is None and ("strategy" in chosen or _nodes(chosen) > 1):
+        chosen["devices"] = max(1, int(tasks) // _nodes(chosen))
+    return TRAINER_DEFAULTS | {name: value for name, value in chosen.items() if value is not None}
+
+
+def _nodes(flags: dict[str, Any]) -> int:
+    return max(1, flags.get("num_nodes", 1))
+
+
 def flags_that_matter(flags: dict[str, Any]) -> dict[str, Any]:
     """Those that can change a result."""
-    return {name: value for name, value in flags.items() if name not in _COSMETIC}
+    callbacks = [
+        each
+        for each in _described(flags, "callbacks")
+        if not (
+            each["class_path"].startswith("lightning.") and each["class_path"].endswith(_ONLOOKERS)
+        )
+    ]
+    return {
+        name: value
+        for name, value in (flags | {"callbacks": callbacks or None}).items()
+        if name not in _COSMETIC and value != TRAINER_DEFAULTS.get(name)
+    }
+
+
+def named_classes(flags: dict[str, Any]) -> list[str]:
+    """The loggers and callbacks that the flags would import."""
+    return [each["class_path"] for flag in _KINDS for each in _described(flags, flag)]
+
+
+def _described(flags: dict[str, Any], flag: str) -> list[Any]:
+    """Each logger or callback as a description or an instance. Lightning's may go by bare names."""
+    named, found = flags.get(flag) or [], []
+    for each in named if isinstance(named, list) else [named]:
+        each = {"class_path": each} if isinstance(each, str) else each
+        if isinstance(each, dict):
+            path = str(each.get("class_path"))
+            each = each | {"class_path": path if "." in path else f"{_KINDS[flag][1]}.{path}"}
+        elif each is True:
+            continue
+        elif not isinstance(each, _KINDS[flag][0]):
+            raise InputError(f"trainer.{flag} takes a class or a list of classes, not {each!r}")
+        found.append(each)
+    return found
 
 
 def _instances(flags: dict[str, Any], flag: str, stage: str, logs: Path) -> list[Any]:
-    """A stage's own loggers or callbacks. Lightning's may go by their bare names."""
-    base, home = (Logger, "loggers") if flag == "logger" else (Callback, "callbacks")
-    named, made = flags.get(flag) or [], []
-    for each in named if isinstance(named, list) else [named]:
-        if isinstance(each, str | dict):
-            each = {"class_path": each} if isinstance(each, str) else dict(each)
-            if "." not in each.setdefault("class_path", ""):
-                each["class_path"] = f"lightning.pytorch.{home}.{each['class_path']}"
+    """A stage's own loggers or callbacks."""
+    base, made = _KINDS[flag][0], []
+    for each in _described(flags, flag):
+        if isinstance(each, dict):
             takes = parameters(import_class(each["class_path"], base))
             # A service such as W&B keeps one run for all the stages, so their names must differ.
             defaults = {"save_dir": str(logs)} | ({"prefix": stage} if "project" in takes else {})
-            each = make(
-                {k: v for k, v in defaults.items() if k in takes} | each, base, f"trainer.{flag}"
-            )
+            settings = {name: value for name, value in defaults.items() if name in takes} | each
+            try:
+                each = make(settings, base, f"trainer.{flag}")
+            except (ImportError, MisconfigurationException, TypeError) as error:
+                raise InputError(f"trainer.{flag}: {error}") from None
         made.append(each)
-    return [each for each in made if each is not True]
+    return made
 
 
 def check_trainer_flags(flags: dict[str, Any], several: bool = False) -> Strategy:
     """Refuses flags that a run cannot use. Returns the strategy that they choose."""
-    for flag in ("logger", "callbacks"):
+    for flag in _KINDS:
         _instances(flags, flag, "", Path())
-    flags = {name: value for name, value in flags.items() if name not in ("logger", "callbacks")}
+    flags = {name: value for name, value in flags.items() if name not in _KINDS}
     known = inspect.signature(Trainer.__init__).parameters.keys() - {"self"}
     for name, value in flags.items():
         if name not in known:
@@ -83,21 +134,23 @@ def check_trainer_flags(flags: dict[str, Any], several: bool = False) -> Strateg
         except ValidationError:
             raise InputError(f"trainer.{name}={value!r}: that is not a value of its type") from None
     try:
-        trainer = Trainer(**TRAINER_DEFAULTS | flags, logger=False)
+        trainer = Trainer(**with_defaults(flags), logger=False)
     except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"trainer: {error}") from None
     if flags.get("strategy", "auto") not in ("auto", "ddp"):
         raise InputError(f"trainer.strategy={flags['strategy']}: `run` takes only auto or ddp")
     if trainer.strategy.launcher is not None and not several:
         raise InputError("only `run` and `fit` take several devices: set trainer.devices=1")
-    check_precision(trainer)
+    check_arithmetic(trainer)
     return trainer.strategy
 
 
-def check_precision(trainer: Trainer) -> None:
+def check_arithmetic(trainer: Trainer) -> None:
     """Environments and artifacts are float32, and PPO clips gradients that must not be scaled."""
     if trainer.precision not in ("32-true", "bf16-mixed"):
         raise InputError(f"trainer.precision={trainer.precision}: use 32 or bf16-mixed")
+    if isinstance(trainer.accelerator, MPSAccelerator):
+        raise InputError("Apple's GPU has no float64, which training needs: use the cpu")
 
 
 class _StageProgress(TQDMProgressBar):
@@ -144,23 +197,53 @@ class Checkpointer(Callback):
     """
 
     def __init__(self, path: Path | None = None, key: str = "") -> None:
-        self._path, self._key = path, key
+        self._path, self._key, self._is_stopping = path, key, False
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
+
+    def fit(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        """`trainer.fit`. SIGTERM to any process ends all after their batch, with a checkpoint."""
+        # Lightning's handler broadcasts, which breaks whichever collective the ranks are in.
+        trainer._signal_connector._sigterm_notifier_fn = self._stop  # type: ignore[method-assign]
+        with ranks.handling(signal.SIGTERM, self._stop):
+            trainer.fit(*args, **kwargs)
+
+    def _stop(self, *_: Any, **__: Any) -> None:
+        self._is_stopping = True
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["key"] = self._key
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        due = (start := time.monotonic()) > self._due or trainer.received_sigterm
-        if trainer.strategy.broadcast(due) and not trainer.is_last_batch:
-            path = self._path or Path(trainer.log_dir or ".", "checkpoints", "recent.ckpt")
-            partial = path.with_suffix(".partial")
-            trainer.save_checkpoint(partial)
-            if trainer.is_global_zero:
-                partial.replace(path)
-            # A replay buffer is slow to write, so its checkpoints are rarer.
-            spent = time.monotonic() - start
-            self._due = start + spent + _CHECKPOINT_SECONDS * max(1, spent / _QUICK_SAVE_SECONDS)
+        is_stopping = _in_any_process(trainer, self._is_stopping)
+        is_due = _in_any_process(trainer, time.monotonic() > self._due)
+        if (is_stopping or is_due) and not trainer.is_last_batch:
+            self._save(trainer)
+        if is_stopping:
+            _exit(trainer)
+
+    def on_train_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if _in_any_process(trainer, self._is_stopping):
+            _exit(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        start = time.monotonic()
+        path = self._path or Path(trainer.log_dir or ".", "checkpoints", "recent.ckpt")
+        trainer.save_checkpoint(partial := path.with_suffix(".partial"))
+        if trainer.is_global_zero:
+            partial.replace(path)
+        # A replay buffer is slow to write, so its checkpoints are rarer.
+        spent = time.monotonic() - start
+        self._due = start + spent + _CHECKPOINT_SECONDS * max(1, spent / _QUICK_SAVE_SECONDS)
+
+
+def _in_any_process(trainer: Trainer, is_so: bool) -> bool:
+    return trainer.strategy.reduce_boolean_decision(is_so, all=False)
+
+
+def _exit(trainer: Trainer) -> None:
+    """The first process gives the status. If another failed, the launcher would kill the rest."""
+    trainer.strategy.barrier()
+    raise SystemExit(128 + signal.SIGTERM if trainer.is_global_zero else 0)
 
 
 def train(
@@ -174,30 +257,21 @@ def train(
     stopwatch: Stopwatch,
 ) -> None:
     """Trains a stage's module under a run's trainer flags, from its checkpoint if it has one."""
-    callbacks = [
-        stopwatch,
-        Checkpointer(checkpoint, key),
-        *_instances(flags, "callbacks", stage, logs),
-    ]
+    checkpointer = Checkpointer(checkpoint, key)
+    callbacks = [stopwatch, checkpointer, *_instances(flags, "callbacks", stage, logs)]
     loggers = _instances(flags, "logger", stage, logs)
     if flags.get("logger") is not False:  # the report's curves come from this one
         loggers.insert(0, TensorBoardLogger(logs, name="", version="", default_hp_metric=False))
-    if flags.get("enable_progress_bar") is not False:
-        callbacks.append(
-            bar := _StageProgress(refresh_rate=25 if module.automatic_optimization else 1)
-        )
+    has_bar = any(isinstance(each, ProgressBar) for each in callbacks)
+    if flags.get("enable_progress_bar") is not False and not has_bar:
+        bar = _StageProgress(refresh_rate=25 if module.automatic_optimization else 1)
         bar.stage = stage
+        callbacks.append(bar)
     share = module.validation_share
     validation = {"val_check_interval": share} if share else {"limit_val_batches": 0}
-    flags = TRAINER_DEFAULTS | validation | {"log_every_n_steps": module.log_every} | flags
+    flags = with_defaults(validation | {"log_every_n_steps": module.log_every} | flags)
     flags |= {"logger": loggers or False, "callbacks": callbacks, "default_root_dir": logs}
-    trainer = Trainer(
-        **flags, enable_checkpointing=any(isinstance(c, Checkpoint) for c in callbacks)
-    )
-    with suppress(SIGTERMException):  # it would end the process as if all had gone well
-        trainer.fit(
-            module, data, ckpt_path=checkpoint if checkpoint.is_file() else None, weights_only=True
-        )
-    if trainer.received_sigterm:
-        raise SystemExit(128 + signal.SIGTERM)
+    flags["enable_checkpointing"] = any(isinstance(each, Checkpoint) for each in callbacks)
+    resumed = checkpoint if checkpoint.is_file() else None
+    checkpointer.fit(Trainer(**flags), module, data, ckpt_path=resumed, weights_only=True)
     module.check_finite()

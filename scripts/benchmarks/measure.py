@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from lightning import Callback, Trainer
 
-from mirage_tl.training import TRAINER_DEFAULTS
+from mirage_tl.runs.training import TRAINER_DEFAULTS
 
 
 def now():

@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch.distributions import Normal
 
 from benchmarks.measure import batches_per_second, now, side_by_side
-from mirage_tl.data.module import RunData
 from mirage_tl.models import forward
 from mirage_tl.models.encoder import Encoder, squared_distance
 from mirage_tl.models.inverse import InverseModel
 from mirage_tl.models.networks import mlp
-from mirage_tl.pipeline import run_stages
-from mirage_tl.presets import load_config
+from mirage_tl.parts.base import call
+from mirage_tl.runs.config import load_config
+from mirage_tl.runs.pipeline import run_pipeline
 
 SIZES = {
     "default": {"steps": 200},
@@ -30,13 +30,14 @@ DATA = ["explorer.start_from=umaze", "explorer.steps=0", "collect.steps=100", "e
 
 def plain_encoder(encoder):
     def loss(batch):
-        config, state, action = encoder.config, batch["state"], batch["action"]
-        mask_anchor, mask_positive = batch["masked"].split(1, dim=-1)
+        state, action = batch["state"], batch["action"]
+        masked = torch.rand(len(state), 2, device=state.device) < encoder.mask_probability
+        mask_anchor, mask_positive = masked.split(1, dim=-1)
         hidden = torch.ones_like(mask_anchor)
         z, z_goal = encoder(state, ~hidden), encoder(state, hidden)
         z_next = encoder(batch["next_state"], ~hidden)
-        z_positive = encoder(batch["positive"], mask_positive)
-        logits = torch.where(mask_anchor, z_goal, z) @ z_positive.T / config.temperature
+        z_positive = encoder(batch["later_state"], mask_positive)
+        logits = torch.where(mask_anchor, z_goal, z) @ z_positive.T / encoder.temperature
         own = torch.arange(len(z), device=z.device)
         predicted_next = encoder.forward_head(torch.cat([z, action], -1))
         predicted_action = encoder.inverse_head(torch.cat([z, z_next], -1))
@@ -44,19 +45,19 @@ def plain_encoder(encoder):
             "contrastive": (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2,
             "forward": squared_distance(predicted_next, z_next.detach()),
             "inverse": squared_distance(predicted_action, action),
-            "reconstruction": squared_distance(encoder.decoder(z), encoder.standardise(state)),
+            "reconstruction": squared_distance(encoder.decoder(z), encoder.standardised(state)),
             "alignment": squared_distance(z, z_goal),
         }
-        return sum(getattr(config, f"{name}_weight") * term for name, term in terms.items())
+        return sum(getattr(encoder, f"{name}_weight") * term for name, term in terms.items())
 
     return encoder, loss
 
 
 @torch.no_grad()
 def plain_forward(model):
-    config, weights, biases = model.config, model.ensemble.weights, model.ensemble.biases
-    shape = weights[0].shape[1], config.hidden, weights[-1].shape[2]
-    members = torch.nn.ModuleList(mlp(*shape) for _ in range(config.members)).to(model.device)
+    weights, biases = model.ensemble.weights, model.ensemble.biases
+    shape = weights[0].shape[1], model.hidden, weights[-1].shape[2]
+    members = torch.nn.ModuleList(mlp(*shape) for _ in range(model.members)).to(model.device)
     for number, member in enumerate(members):
         for layer, weight, bias in zip(member[::2], weights, biases, strict=True):
             layer.load_state_dict({"weight": weight[number].T, "bias": bias[number, 0]})
@@ -65,7 +66,7 @@ def plain_forward(model):
         total = 0
         for member in members:
             mean = batch["latents"][:, 0]
-            for ahead in range(config.horizon):
+            for ahead in range(model.horizon):
                 inputs = torch.cat([mean * mean.shape[1] ** 0.5, batch["actions"][:, ahead]], -1)
                 step, spread = member(inputs).chunk(2, dim=-1)
                 mean = mean + forward._STEP_SCALE * step
@@ -73,7 +74,7 @@ def plain_forward(model):
                 fit = Normal(mean, std, validate_args=False).log_prob(
                     batch["latents"][:, ahead + 1]
                 )
-                total = total - config.decay**ahead * fit.sum(-1).mean()
+                total = total - model.decay**ahead * fit.sum(-1).mean()
         return total / len(members)
 
     return members, loss
@@ -84,13 +85,13 @@ def plain_inverse(model):
     return model, lambda batch: model.losses(batch)["loss"]
 
 
-def in_plain_loop(module, plain, run):
-    draw = module.sampler(run, validation=False)
-    networks, loss = plain(module)
-    torch.testing.assert_close(
-        loss(batch := draw()), module.losses(batch)["loss"], rtol=1e-3, atol=0
-    )
-    optimiser, steps = torch.optim.Adam(networks.parameters()), module.config.steps
+def in_plain_loop(module, plain, data):
+    draw = data.sampler(False, module.device)
+    (networks, loss), batch = plain(module), draw()
+    with torch.random.fork_rng():  # so that both draw the same masks
+        expected = module.losses(batch)["loss"]
+    torch.testing.assert_close(loss(batch), expected, rtol=1e-3, atol=0)
+    optimiser, steps = torch.optim.Adam(networks.parameters()), module.steps
     for step in range(steps):
         if step == steps // 6:
             start = now()
@@ -101,14 +102,14 @@ def in_plain_loop(module, plain, run):
 
 
 def rate(module_type, run, changes, device, plain=None, precision="32"):
-    config = getattr(run.config, module_type.stage).model_copy(update=changes)
-    module = module_type(config, run.sizes)
+    stage = module_type.stage
+    module, inputs = module_type(**run.part(stage).arguments | changes), run.inputs(stage)
+    data = call(module.initialise(**inputs).datamodule, inputs)
     if plain:
-        batches = in_plain_loop(module.to(device), plain, run)
+        batches = in_plain_loop(module.to(device), plain, data)
     else:
-        data, warm_up = RunData(str(run.folder)), config.steps // 6
-        batches = batches_per_second(module, data, device, run.folder, warm_up, precision)
-    return {"samples_per_second": batches * config.batch_size}
+        batches = batches_per_second(module, data, device, run.folder, module.steps // 6, precision)
+    return {"samples_per_second": batches * module.batch_size}
 
 
 def has_bfloat16(device):
@@ -120,7 +121,7 @@ def training(device):
     flags = [f"trainer.accelerator={device}", "trainer.enable_progress_bar=false"]
     plains = {Encoder: plain_encoder, forward.ForwardModel: plain_forward}
     with TemporaryDirectory() as folder:
-        run = run_stages(load_config("umaze", DATA + flags), Path(folder), last="graph")
+        run = run_pipeline(load_config("umaze", DATA + flags), Path(folder), until="graph")
         for module_type, plain in (plains | {InverseModel: plain_inverse}).items():
             for size, changes in SIZES.items():
                 changes = changes | ({"steps": 120} if device == "cuda" else {})

@@ -2,54 +2,56 @@
 
 import math
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
 from benchmarks.measure import batches_per_second, seconds, side_by_side
 from benchmarks.stepping import Replay
-from mirage_tl.config import EnvConfig
-from mirage_tl.data.module import RunData
-from mirage_tl.evaluation.stock import make_stock_env
-from mirage_tl.models.ppo import PPO
-from mirage_tl.presets import load_config
+from mirage_tl.maze.reference import make_reference_env
+from mirage_tl.maze.task import MazeTask
+from mirage_tl.runs.config import load_config
+from mirage_tl.runs.run import Run
 
 ROLLOUTS = {"cpu": 4, "cuda": 6}
 EXACT_SHARES = {"exact": 1.0, "euler": 0.0}
 
 
-def ours(config, integrator, device):
+def ours(settings, integrator, device):
     """With the planner and the reward, from the shipped policy, whose gait most of training has."""
-    size, warm_up = config.num_envs * config.rollout_steps, 1 if device == "cpu" else 2
+    size, warm_up = settings.num_envs * settings.rollout_steps, 1 if device == "cpu" else 2
     changes = {"steps": size * (warm_up + ROLLOUTS[device]), "warm_start": False}
-    data = RunData("umaze")
     changes |= {"exact_share": EXACT_SHARES[integrator], "muon_learning_rate": 1e-3}
-    module = PPO(config.model_copy(update=changes), data.sizes)
-    module.load_state_dict(PPO.from_run("umaze").state_dict())
+    run = Run.open("umaze").final()
+    run.device = torch.device(device)
+    module = type(settings)(**settings.arguments | changes)
+    module.initialise(task=run.get("task")).start_as(run.get("policy"))
+    data = module.datamodule(run.get("task"), run.get("planner"), run.get("metric"))
     with TemporaryDirectory() as folder:
         return {
             "steps_per_second": size * batches_per_second(module, data, device, folder, warm_up)
         }
 
 
-def stable_baselines(config, processes, worlds_each, threads):
-    """The same networks, batches and epochs, in the stock environment with no planner."""
+def stable_baselines(settings, processes, envs_each, threads):
+    """The same networks, batches and epochs, in the reference environment with no planner."""
     from gymnasium.wrappers import FlattenObservation
     from stable_baselines3 import PPO as TheirPPO
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-    size, worlds = config.num_envs * config.rollout_steps, processes * worlds_each
-    makers = [lambda: FlattenObservation(make_stock_env(EnvConfig()))] * worlds
+    size, num_envs = settings.num_envs * settings.rollout_steps, processes * envs_each
+    makers = [lambda: FlattenObservation(make_reference_env(MazeTask()))] * num_envs
     env = SubprocVecEnv(makers, "fork") if processes > 1 else DummyVecEnv(makers)
     network = {
-        "net_arch": config.hidden,
+        "net_arch": list(settings.hidden),
         "activation_fn": torch.nn.SiLU,
-        "log_std_init": math.log(config.noise),
+        "log_std_init": math.log(settings.noise),
     }
     updates = {
-        "n_steps": size // worlds,
-        "batch_size": config.batch_size,
-        "n_epochs": config.epochs,
+        "n_steps": size // num_envs,
+        "batch_size": settings.batch_size,
+        "n_epochs": settings.epochs,
     }
     learner = TheirPPO("MlpPolicy", env, policy_kwargs=network, device="cpu", **updates)
     usual = torch.get_num_threads()
@@ -62,17 +64,17 @@ def stable_baselines(config, processes, worlds_each, threads):
 
 
 def training(device):
-    config = load_config("umaze" if device == "cpu" else "gpu").policy
+    settings = Run(Path(), load_config("umaze" if device == "cpu" else "gpu")).part("policy")
     if device == "cuda":
         for name in EXACT_SHARES:
-            bare = Replay(config.num_envs, 32, device, name).in_warp
-            contenders = {"bare simulator": bare, "PPO": partial(ours, config, name, device)}
+            bare = Replay(settings.num_envs, 32, device, name).in_warp
+            contenders = {"bare simulator": bare, "PPO": partial(ours, settings, name, device)}
             yield name, side_by_side(contenders, rounds=1)
         return
     cores = torch.get_num_threads()
-    contenders = {f"PPO, {name}": partial(ours, config, name, device) for name in EXACT_SHARES}
-    for processes, worlds_each in (1, 32), (4 * cores, 1), (16 * cores, 1):
-        contenders[f"Stable-Baselines3, {processes} x {worlds_each} worlds"] = partial(
-            stable_baselines, config, processes, worlds_each, cores if processes == 1 else 1
+    contenders = {f"PPO, {name}": partial(ours, settings, name, device) for name in EXACT_SHARES}
+    for processes, envs_each in (1, 32), (4 * cores, 1), (16 * cores, 1):
+        contenders[f"Stable-Baselines3, {processes} x {envs_each} environments"] = partial(
+            stable_baselines, settings, processes, envs_each, cores if processes == 1 else 1
         )
-    yield f"{config.num_envs} worlds", side_by_side(contenders)
+    yield f"{settings.num_envs} environments", side_by_side(contenders)

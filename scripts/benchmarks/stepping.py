@@ -13,16 +13,17 @@ from torchrl.envs import TransformedEnv
 
 import mirage_tl
 from benchmarks.measure import now, side_by_side
-from mirage_tl.config import EnvConfig
-from mirage_tl.envs.physics import build_model
-from mirage_tl.evaluation.stock import make_stock_env
+from mirage_tl.maze.env import build_model
+from mirage_tl.maze.reference import make_reference_env
+from mirage_tl.maze.task import MazeTask
 
-STEPS = {"cpu": {16: 400, 256: 60, 4096: 10}, "cuda": {256: 60, 4096: 60, 16384: 40}}  # by worlds
+# By the number of environments.
+STEPS = {"cpu": {16: 400, 256: 60, 4096: 10}, "cuda": {256: 60, 4096: 60, 16384: 40}}
 
 
 class Replay:
-    def __init__(self, worlds, steps, device, integrator="exact"):
-        self.worlds, self.device, self.integrator = worlds, device, integrator
+    def __init__(self, num_envs, steps, device, integrator="exact"):
+        self.num_envs, self.device, self.integrator = num_envs, device, integrator
         self.agent = mirage_tl.load("umaze", device)
         env = self.transformed()
         with torch.no_grad():
@@ -32,7 +33,7 @@ class Replay:
         self.starts = torch.cat([rollout["achieved_goal"][:, 0], rollout["observation"][:, 0]], 1)
 
     def env(self):
-        env = mirage_tl.make_env("umaze", self.worlds, device=self.device, seed=0)
+        env = mirage_tl.make_env("umaze", self.num_envs, device=self.device, seed=0)
         env.set_integrator(self.integrator)
         return env
 
@@ -40,7 +41,7 @@ class Replay:
         return TransformedEnv(self.env(), self.agent.make_transforms())
 
     def _rate(self, elapsed):
-        return {"steps_per_second": self.worlds * len(self.actions) / elapsed}
+        return {"steps_per_second": self.num_envs * len(self.actions) / elapsed}
 
     def in_env(self, make, actions):
         env = make()
@@ -52,7 +53,7 @@ class Replay:
         return self._rate(now() - start)
 
     def in_rollout(self):
-        model = make_stock_env(EnvConfig()).unwrapped.model
+        model = make_reference_env(MazeTask()).unwrapped.model
         model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MIDPHASE)  # faster, and the same
         data = [mujoco.MjData(model) for _ in range(torch.get_num_threads())]
         state = np.pad(self.starts.numpy(), ((0, 0), (1, 0)))  # the time comes first
@@ -68,12 +69,12 @@ class Replay:
         import mujoco_warp as mjw
         import warp as wp
 
-        config = self.agent.run.config.env
-        model = build_model(self.agent.run.robot, config.layout)
+        task = MazeTask()
+        model = build_model(task.make_robot(), task.layout)
         if self.integrator == "euler":
             model.opt.integrator = mujoco.mjtIntegrator.mjINT_EULER
-        room = {"nconmax": config.max_contacts, "njmax": config.max_constraints}
-        data, model = mjw.make_data(model, self.worlds, **room), mjw.put_model(model)
+        room = {"nconmax": task.max_contacts, "njmax": task.max_constraints}
+        data, model = mjw.make_data(model, self.num_envs, **room), mjw.put_model(model)
         with wp.ScopedCapture() as capture:
             for _ in range(5):
                 mjw.step(model, data)
@@ -93,11 +94,11 @@ class Replay:
 
 
 def stepping(device):
-    for worlds, steps in STEPS[device].items():
-        replay = Replay(worlds, steps, device)
+    for num_envs, steps in STEPS[device].items():
+        replay = Replay(num_envs, steps, device)
         contenders = {
             "bare simulator": replay.in_rollout if device == "cpu" else replay.in_warp,
             "make_env": partial(replay.in_env, replay.env, replay.commands),
             "with transforms": partial(replay.in_env, replay.transformed, replay.actions),
         }
-        yield f"{worlds} worlds", side_by_side(contenders, rounds=5 if device == "cpu" else 1)
+        yield f"{num_envs} environments", side_by_side(contenders, rounds=5 if device == "cpu" else 1)
