@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 from tensordict import TensorDict
 from torch import Tensor
+from torch_geometric.data import Data
 from torchrl.envs import Compose, Transform, TransformedEnv
 
 from mirage_tl.envs.base import GoalEnv
@@ -81,6 +82,22 @@ class _Coverage:
             )
 
 
+class _WholeGoals:
+    """Completes goals that give only the last `width` columns of an observation.
+
+    The rest is that of the nearest node, moved as the columns usually move with the goal.
+    """
+
+    def __init__(self, graph: Data, width: int) -> None:
+        self._states = graph.observation.double().numpy(force=True)
+        self._tree, centred = KDTree(self._states[:, -width:]), self._states - self._states.mean(0)
+        self._slopes = np.linalg.lstsq(centred[:, -width:], centred)[0]
+
+    def __call__(self, goal: np.ndarray) -> np.ndarray:
+        node = self._tree.query(np.nan_to_num(goal))[1]
+        return self._states[node] + (goal - self._tree.data[node]) @ self._slopes
+
+
 class Agent:
     """Acts in any environment that gives what its policy was trained on.
 
@@ -97,6 +114,7 @@ class Agent:
         self._chain: list[Transform] = []  # as the last call found them
         self._batch: tuple[int, ...] | None = None
         self._parent: TransformedEnv | None = None
+        self._whole_goals: _WholeGoals | None = None
         nodes = getattr(getattr(planner, "graph", None), "pos", None)
         self._coverage = _Coverage(nodes) if nodes is not None and self.specs.has_position else None
         self.reset()
@@ -236,6 +254,8 @@ class Agent:
         specs, robot, shapes = self.specs, self.robot, self._shapes
         if goal is not None:
             observation = self._with_goal(observation, np.asarray(goal))
+        if isinstance(observation, Mapping) and self._lacks_a_whole_goal(observation):
+            observation = self._flattened(observation)
         if not isinstance(observation, Mapping) or not all(map(observation.__contains__, shapes)):
             raise InputError(
                 "act takes an observation and a goal, or a dictionary with the keys "
@@ -276,3 +296,19 @@ class Agent:
         else:
             values = {"observation": observation}
         return values | {"desired_goal": goal}
+
+    def _lacks_a_whole_goal(self, values: Mapping[str, Any]) -> bool:
+        """Whether it learned from a goal dictionary's values side by side, and now gets one."""
+        keys = ("observation", "achieved_goal", "desired_goal")
+        if self.specs.has_position or not all(map(values.__contains__, keys)):
+            return False
+        state, achieved, desired = (np.shape(values[key])[-1:] or (0,) for key in keys)
+        return achieved == desired and (state[0] + achieved[0],) == self.specs.observation
+
+    def _flattened(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        if self.planner is None:
+            raise InputError("with no planner, this agent needs a whole observation as its goal")
+        goal = np.asarray(values["desired_goal"])
+        self._whole_goals = self._whole_goals or _WholeGoals(self.planner.graph, goal.shape[-1])
+        state = np.concatenate([values["observation"], values["achieved_goal"]], axis=-1)
+        return {"observation": state, "desired_goal": self._whole_goals(goal)}

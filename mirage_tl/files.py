@@ -39,7 +39,9 @@ def refuse_outward_links(folder: Path) -> None:
     for parent, folders, files in os.walk(folder):
         for path in (Path(parent, name) for name in (*folders, *files)):
             if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside):
-                raise InputError(f"{path} is a link that leaves its folder: put a copy in its place")
+                raise InputError(
+                    f"{path} is a link that leaves its folder: put a copy in its place"
+                )
         folders[:] = set(folders) - {"wandb"}  # it links to its own cache, and only it looks there
 
 

@@ -31,7 +31,9 @@ def measure(seed, folder):
         sys.exit(f"{folder} exists, so the time would not be from nothing: move it away")
     seconds, memory = timed([ROOT / "scripts/quickstart", "--seed", str(seed), "--out", folder])
     command = [sys.executable, "-m", "mirage_tl", "eval", folder, "--backend", "gymnasium"]
-    reference = subprocess.check_output([*command, "--seed", str(REFERENCE_SEED * (seed + 1)), "--json"])
+    reference = subprocess.check_output(
+        [*command, "--seed", str(REFERENCE_SEED * (seed + 1)), "--json"]
+    )
     return {
         "wall_seconds": seconds,
         "peak_gb": memory,

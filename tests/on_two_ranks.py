@@ -52,7 +52,7 @@ own = []
 Model.on_train_batch_start, Model.on_train_end = note_batch, note_weights
 planning.revised, ranks.summed = note_counts, note_own
 try:
-    for folder, command in json.loads(Path(sys.argv[1]).read_text()).items():
+    for folder, command in json.loads(Path(sys.argv[1]).read_text()).items():  # noqa: B007
         try:
             entry("end")["status"] = main(command)
         except SystemExit as stop:

@@ -8,7 +8,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from mirage_tl.cli import main
-from mirage_tl.presets import PRESETS
+from mirage_tl.runs.config import PRESETS
 
 ROOT = Path(__file__).parent.parent
 

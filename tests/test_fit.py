@@ -149,7 +149,9 @@ def test_last_is_the_newest_checkpoint_of_the_same_module(tiny_run):
 def test_null_unsets_a_setting_of_a_config_file(tiny_run):
     Path("from.yaml").write_text("model: {init_args: {start_from: umaze}}")
     short = ["--model.steps=128", "--model.num_envs=8", "--model.batch_size=64"]
-    folder = fitted("explorer", tiny_run, "--config=from.yaml", "--model.start_from", "null", *short)
+    folder = fitted(
+        "explorer", tiny_run, "--config=from.yaml", "--model.start_from", "null", *short
+    )
     assert Run.open(folder).config["explorer"]["start_from"] is None
 
 

@@ -73,16 +73,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--out", type=Path, help="the run folder (default: under lightning_logs/)")
     run.add_argument("--data", help=f"{_DATA}, in place of exploring")
+    run.add_argument("--env", metavar="ID", help="the Gymnasium id to score an offline run in")
     run.add_argument("--until", metavar="STAGE", help="stop when this stage is done")
     run.add_argument("--print-config", action="store_true", help="show every setting, and stop")
 
     collect = commands.add_parser(
         "collect",
-        help="explore, and write a Minari dataset",
+        help="explore and write a Minari dataset, or make one of OGBench's again",
         usage="mirage-tl collect [PRESET|FILE.yaml] [options] [key=value ...]",
         allow_abbrev=False,
     )
-    collect.add_argument("--out", type=Path, help="its folder (default: Minari's own, by its id)")
+    collect.add_argument(
+        "--out",
+        type=Path,
+        help="an .npz file for OGBench's, or else a folder (default: Minari's own)",
+    )
     collect.add_argument("--id", help="its Minari id (default: explored-seedN-v0)")
 
     graph = commands.add_parser(
@@ -130,7 +135,10 @@ def _parser() -> argparse.ArgumentParser:
         choices=("warp", "mujoco", "gymnasium"),
         help="gymnasium is the reference environment (default: warp on a GPU)",
     )
-    score.add_argument("--episodes", type=int, default=256, help="default: 256")
+    score.add_argument("--env", metavar="ID", help="a Gymnasium id, in place of the run's task")
+    score.add_argument(
+        "--episodes", type=int, help="default: 256, or 250 in a benchmark's own task"
+    )
     score.add_argument("--seed", type=int, help="of starts and goals (default: the run's own)")
     score.add_argument("--json", action="store_true", help="print the metrics as JSON")
     score.add_argument(
@@ -207,6 +215,10 @@ def _request(options: argparse.Namespace, words: list[str], *first: str) -> _Req
     if options.seed is not None:
         overrides.append(f"seed={options.seed}")
     changes: dict[str, Any] = {"env": {"maze": options.maze}} if options.maze else {}
+    if name := getattr(options, "env", None):
+        if options.maze:
+            raise InputError("--env and --maze each say where to score: give one")
+        changes["env"] = {"class_path": "mirage_tl.envs.benchmark.BenchmarkTask", "id": name}
     if getattr(options, "data", None):
         changes["data"] = options.data
     if getattr(options, "position", None) is not None:
@@ -222,14 +234,15 @@ def _request(options: argparse.Namespace, words: list[str], *first: str) -> _Req
 
 def _trusted(folder: Path, trust: bool) -> Any:
     """A run whose config is to be followed. Only with `trust` may that reach beyond the run."""
+    from mirage_tl.runs.config import foreign_in
     from mirage_tl.runs.run import Run
     from mirage_tl.runs.training import named_classes
 
     run = Run.open(folder, trust)
-    run.require_trust()
+    run.require_trust(foreign_in(run.config))
     code = [str(path) for path in folder.rglob("*") if path.suffix in (".py", ".pyc", ".so")]
     imported = [*named_classes(run.config["trainer"]), *run.new_part("task").imports()]
-    run.require_trust(others=[*imported, *run.config["python_path"], *code])
+    run.require_trust([*imported, *run.config["python_path"], *code])
     if not trust and re.search(r"\$\{[^}]*[:$]", json.dumps(run.config).replace('"', "}")):
         raise InputError(
             f"the config of {folder} has a ${{...}} that could read environment variables: "
@@ -241,6 +254,7 @@ def _trusted(folder: Path, trust: bool) -> Any:
 def _run(options: argparse.Namespace, words: list[str]) -> None:
     name, config, out, source = _request(options, words)
     from mirage_tl.evaluation.score import headline
+    from mirage_tl.graph.unconfirmed import describe_routes
     from mirage_tl.runs import ranks
     from mirage_tl.runs.config import to_yaml
     from mirage_tl.runs.folders import PICTURE, REPORT
@@ -252,6 +266,8 @@ def _run(options: argparse.Namespace, words: list[str]) -> None:
     run = run_pipeline(config, out, name, options.until, several=True, source=source)
     if run.metrics() and not options.until and not ranks.number():
         print(headline(run.metrics()))
+        if "routes" in run.metrics():
+            print(describe_routes(run.metrics()))
         print(f"The graph and some routes: {run.folder / PICTURE}")
         print(f"The report: {run.folder / REPORT}")
 
@@ -260,13 +276,14 @@ def _collect(options: argparse.Namespace, words: list[str]) -> None:
     name, config, *_ = _request(options, words)
     from mirage_tl.cli.data import collect
 
-    folder = collect(config, name, options.out and options.out.expanduser(), options.id)
-    print(f"The Minari dataset: {folder}")
+    path = collect(config, name, options.out and options.out.expanduser(), options.id)
+    print(f"The dataset: {path}")
 
 
 def _graph(options: argparse.Namespace, words: list[str]) -> None:
     _, config, out, source = _request(options, words, *(["env.maze=null"] if options.data else []))
     from mirage_tl.cli.data import make_graph
+    from mirage_tl.graph.unconfirmed import count_routes, describe_routes
     from mirage_tl.runs.folders import GRAPH_PICTURE
     from mirage_tl.runs.pipeline import run_pipeline
 
@@ -293,6 +310,7 @@ def _graph(options: argparse.Namespace, words: list[str]) -> None:
         f"{graph.num_nodes} nodes and {graph.num_edges} edges, {int(graph.imagined.sum())} of them "
         f"imagined: {run.folder / GRAPH_PICTURE}"
     )
+    print(describe_routes(count_routes(graph)))
 
 
 def _inspect(options: argparse.Namespace) -> None:
@@ -300,7 +318,9 @@ def _inspect(options: argparse.Namespace) -> None:
 
     from mirage_tl.cli.data import inspect
 
-    summary = inspect(options.data, options.picture and options.picture.expanduser(), options.position)
+    summary = inspect(
+        options.data, options.picture and options.picture.expanduser(), options.position
+    )
     text = yaml.safe_dump(summary, sort_keys=False, default_flow_style=None, allow_unicode=True)
     print(json.dumps(summary, indent=2) if options.json else text.rstrip())
 
@@ -334,7 +354,11 @@ def _scored(options: argparse.Namespace, source: str, device: str = "cpu") -> tu
     from mirage_tl.runs.run import Run
 
     run = Run.open(source, options.trust)
-    run.config["evaluation"] |= {"episodes": options.episodes}
+    is_benchmark = run.config["env"]["class_path"].endswith(".BenchmarkTask")
+    usual = 250 if is_benchmark or getattr(options, "env", None) else 256  # five tasks share 250
+    run.config["evaluation"] |= {
+        "episodes": usual if options.episodes is None else options.episodes
+    }
     run.device = torch.device(device)
     return run, run.agent(), run.part("evaluation")
 
@@ -354,7 +378,8 @@ def _report(options: argparse.Namespace) -> None:
     subjects = []
     for name, (run, agent, evaluation) in [(each, _scored(options, each)) for each in options.runs]:
         seed = seed_for(run.config["seed"], "evaluation")
-        episodes = evaluation.play(agent, run.get("task"), seed, progress=True)
+        task = run.get("task")
+        episodes = evaluation.play(agent, task, seed, progress=True) if task.has_env else None
         shown = subject(run, name, current_metrics(run) or summarise(episodes), episodes)
         subjects.append(shown._replace(config=Run.open(name).config))
     path = (options.out or RUNS / REPORT).expanduser()
@@ -368,6 +393,7 @@ def _evaluate(options: argparse.Namespace) -> None:
         refuse_to_overwrite(options.video.expanduser(), "--video")
     if options.video and sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")  # it needs no display. MuJoCo reads it on import.
+    from mirage_tl.envs.benchmark import BenchmarkTask
     from mirage_tl.evaluation.score import headline, summarise
     from mirage_tl.parts.values import seed_for, validated
     from mirage_tl.runs.api import default_device
@@ -376,7 +402,11 @@ def _evaluate(options: argparse.Namespace) -> None:
     validated(Recipe, {"seed": options.seed or 0})
     run, agent, evaluation = _scored(options, options.agent, default_device(options.backend))
     seed = seed_for(run.config["seed"], "evaluation") if options.seed is None else options.seed
-    task = run.get("task")
+    task = BenchmarkTask(id=options.env) if options.env else run.get("task")
+    if not task.has_env:
+        raise InputError(f"{options.agent} has no environment to be scored in: give --env")
+    if options.video and isinstance(task, BenchmarkTask):
+        raise InputError("--video films only our own simulator, and not a Gymnasium environment")
     if options.video:
         from mirage_tl.evaluation.video import film
 

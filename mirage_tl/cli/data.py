@@ -1,16 +1,20 @@
 """What `mirage-tl inspect`, `collect` and `graph` do."""
 
+import os
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mirage_tl.data.datasets import summarise_dataset
 from mirage_tl.data.downloads import MINARI_ID
 from mirage_tl.errors import InputError
-from mirage_tl.files import refuse_to_overwrite
+from mirage_tl.files import refuse_to_overwrite, replacing
 from mirage_tl.maze.plots import draw_coverage, draw_graph, principal_components
 from mirage_tl.runs.config import Config
 from mirage_tl.runs.folders import GRAPH_PICTURE, RUNS
 from mirage_tl.runs.pipeline import run_pipeline
+from mirage_tl.runs.regenerate import Regenerate
 from mirage_tl.runs.run import Run
 from mirage_tl.runs.trajectories import load_dataset
 
@@ -35,8 +39,33 @@ def inspect(source: str, picture: Path | None, position: list[int] | None = None
     return summarise_dataset(data) | {"picture": str(picture)}
 
 
-def collect(config: Config, name: str, folder: Path | None, dataset_id: str | None) -> Path:
-    """Explores in the config's own run folder, and returns the folder of the Minari dataset."""
+def collect(config: Config, name: str, out: Path | None, dataset_id: str | None) -> Path:
+    """Writes the trajectories that a config collects, and returns their file or folder."""
+    if config["data"] is not None:
+        raise InputError("collect explores: it needs a config with no `data`")
+    run = Run(RUNS, config)
+    if isinstance(run.part("trajectories"), Regenerate):
+        return _collect_npz(run, out or Path(f"{name}.npz"))
+    if out and out.suffix == ".npz":
+        raise InputError("only OGBench's datasets, such as antmaze-giant-stitch, go to an .npz")
+    return _collect_minari(config, name, out, dataset_id)
+
+
+def _collect_npz(run: Run, path: Path) -> Path:
+    """One of OGBench's datasets, in its own format."""
+    if path.suffix != ".npz":
+        raise InputError(f"--out must name an .npz file, not {path}")
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists: choose another --out")
+    run.ask((stage := run.part("trajectories")).check)
+    arrays = stage.arrays(run.seed, path.parent, progress=True)
+    with replacing(path) as file:
+        np.savez(file, **arrays)
+    return path
+
+
+def _collect_minari(config: Config, name: str, folder: Path | None, dataset_id: str | None) -> Path:
+    """Explores in the config's own run folder."""
     from minari.storage.datasets_root_dir import get_dataset_path
 
     from mirage_tl.data.export import write_minari
@@ -47,8 +76,6 @@ def collect(config: Config, name: str, folder: Path | None, dataset_id: str | No
     folder = folder or get_dataset_path(dataset_id)
     if folder.is_file() or any(folder.glob("[!.]*")):
         raise InputError(f"{folder} already exists: choose another --out or --id")
-    if config["data"] is not None:
-        raise InputError("collect explores: it needs a config with no `data`")
     run = run_pipeline(config, name=name, until="trajectories")
     write_minari(run.get("trajectories"), run.get("robot"), folder, dataset_id)
     return folder

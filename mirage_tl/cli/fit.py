@@ -18,7 +18,7 @@ from mirage_tl.parts.base import call
 from mirage_tl.parts.classes import without_init_args
 from mirage_tl.runs import migrations
 from mirage_tl.runs.artifacts import FORMAT_VERSION, load_tensors
-from mirage_tl.runs.config import PRESETS, add_to_path, load_config, with_section
+from mirage_tl.runs.config import PRESETS, add_to_path, foreign_in, load_config, with_section
 from mirage_tl.runs.folders import RUNS, describe
 from mirage_tl.runs.pipeline import run_pipeline, save
 from mirage_tl.runs.run import SHIPPED, Run
@@ -39,7 +39,7 @@ def _source(path: str, maze: str | None, trust: bool) -> Run:
         if maze:
             raise InputError(f"--maze is for a dataset or a preset, and {path} is a run")
         run = Run.open(path, trust)
-        run.require_trust()
+        run.require_trust(foreign_in(run.config))
         return run
     if path in PRESETS:
         changes = {"env": {"maze": maze}} if maze else {}
@@ -161,7 +161,7 @@ class StageCLI(LightningCLI):
         source, stage = self._run, self.model.stage
         run = Run(folder, source.config)
         run.stored, run.specs = source.stored, source.specs
-        describe(run)
+        describe(run, source.part("task"))
         for name in filter(source.has, source.stages):
             if source.stored and stage not in source.stored.closure(name):
                 artifact = migrations.upgraded_artifact(source.stored, name)

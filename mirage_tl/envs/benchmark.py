@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from mirage_tl.envs.gymnasium_env import GymnasiumRobot, GymnasiumTask
 from mirage_tl.envs.joints import mend_joint_access
+from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError
 from mirage_tl.parts.values import AUTO
 
@@ -80,6 +81,15 @@ class BenchmarkTask(GymnasiumTask):
     def make_gymnasium(self) -> gymnasium.Env:
         limit = None if self.episode_steps == AUTO else self.episode_steps
         return with_goal(make_benchmark_env(self.id, max_episode_steps=limit))
+
+    def adopt(self, data: TensorDict, source: str) -> tuple[TensorDict, Specs]:
+        """Flat data may hold a goal dictionary's `achieved_goal` as its last columns."""
+        specs = self.specs
+        if specs.has_position and "achieved_goal" not in data:
+            self.specs = specs.changed(
+                observation=specs.state, goal=specs.state, has_position=False
+            )
+        return super().adopt(data, source)
 
     def play(self, agent: Any, episodes: int, seed: int, progress: bool = False) -> TensorDict:
         return play_protocol(self.make_gymnasium, agent.act, agent.reset, episodes, seed, progress)
@@ -148,9 +158,4 @@ def _play_batch(envs: list[Any], act: Any, numbers: range, seed: int) -> dict[st
             success[row] = info.get("success", info.get("is_success", False))
     last = np.array([each["observation"] for each in seen])
     outcome = {"goals": success.astype(int), "ended_at_goal": success}
-    return outcome | {
-        "fallen": np.zeros_like(success),
-        "task": tasks,
-        "steps": steps,
-        "observation": last,
-    }
+    return outcome | {"task": tasks, "steps": steps, "observation": last}

@@ -49,12 +49,13 @@ class Subject(NamedTuple):
     name: str
     config: dict[str, Any]
     metrics: dict[str, Any]
-    episodes: TensorDict
+    episodes: TensorDict | None
     graph: Data | None
     maze: Maze | None
     scale: float
     curve: Curve
     forward_errors: tuple[Tensor, Tensor] | None
+    columns: slice = slice(2)  # of a flat observation, which lie in the maze
 
 
 def write_report(path: Path, subjects: Sequence[Subject]) -> None:
@@ -81,19 +82,30 @@ def _table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> str:
 
 
 def _scores(subjects: Sequence[Subject]) -> str:
-    header = ["run", "goals an episode", "success rate", "ended fallen", "episodes", "steps"]
+    header = [
+        "run",
+        "goals an episode",
+        "success rate",
+        "ended fallen",
+        "episodes",
+        "steps",
+        "data",
+    ]
     rows = []
     for number, (name, _, metrics, *_) in enumerate(subjects, start=1):
-        count = metrics["episodes"]
+        if not (count := metrics["episodes"]):
+            rows.append([f"{number}. {name}", "not scored"])
+            continue
         low, high = success_interval(metrics["success"], count)
         rows.append(
             [
                 f"{number}. {name}",
                 f"{metrics['goals_mean']:.2f} ± {half_interval(metrics['goals_std'], count):.2f}",
                 f"{metrics['success']:.1%} ({low:.1%} to {high:.1%})",
-                f"{metrics['fallen']:.1%}",
+                f"{metrics['fallen']:.1%}" if "fallen" in metrics else "",
                 count,
                 f"{metrics['env_steps']:,}" if "env_steps" in metrics else "",
+                metrics.get("data", ""),
             ]
         )
     return _table(header, rows)
@@ -143,10 +155,15 @@ def _figures(subject: Subject) -> Iterator[str]:
         plots.draw_maze(axes, subject.maze)
         return figure, axes
 
+    if graph is not None and graph.pos is None:
+        figure, axes = _panel()
+        plots.draw_edges(figure, axes, graph, columns=2)
+        yield _image(figure, "The graph, along its latents' first two principal components.")
+        graph = plots.placed(graph, subject.columns) if subject.maze else None
     if graph is not None:
         figure, axes = over_the_maze()
         plots.draw_edges(figure, axes, graph, columns=2)
-        yield _image(figure, "The graph, with any imagined edges.")
+        yield _image(figure, "The graph at its nodes' true positions, with any imagined edges.")
     if errors := subject.forward_errors:
         figure, axes = _panel()
         for values, label in zip(errors, ("forward model", "predicting no change"), strict=True):
@@ -154,18 +171,16 @@ def _figures(subject: Subject) -> Iterator[str]:
         axes.set(xlabel="steps ahead", ylabel="distance from the true latent", ylim=0)
         axes.legend()
         yield _image(figure, "The world model's error on held-out data.")
-    if "positions" not in episodes:
-        return
-    figure, axes = over_the_maze()
-    plots.draw_plans(axes, episodes)
-    yield _image(figure, "The subgoals and the route to the first goal of the first episodes.")
+    if episodes is not None and "positions" in episodes:
+        figure, axes = over_the_maze()
+        plots.draw_plans(axes, episodes)
+        yield _image(figure, "The subgoals and the route to the first goal of the first episodes.")
 
-    figure, axes = over_the_maze()
-    causes = failures(episodes, graph, subject.scale)
-    plots.draw_failures(axes, episodes["positions"][:, -1], causes)
-    failed = sum(int(flags.sum()) for flags in causes.values())
-    yield _image(figure, f"Where and why {failed} of {len(episodes)} episodes failed.")
-
+        figure, axes = over_the_maze()
+        causes = failures(episodes, graph, subject.scale)
+        plots.draw_failures(axes, episodes["positions"][:, -1], causes)
+        failed = sum(int(flags.sum()) for flags in causes.values())
+        yield _image(figure, f"Where and why {failed} of {len(episodes)} episodes failed.")
     if graph is not None:
         figure, axes = over_the_maze()
         other, latent_axes = _panel()

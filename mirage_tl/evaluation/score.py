@@ -67,7 +67,9 @@ class Evaluation(Part):
         return played.exclude("ended_at_goal") if goals_move_on else played
 
 
-def summarise(episodes: TensorDict) -> dict[str, Any]:
+def summarise(episodes: TensorDict | None) -> dict[str, Any]:
+    if episodes is None:
+        return {"episodes": 0}
     goals = episodes["goals"].double()
     any_goal = float((goals > 0).double().mean())
     metrics: dict[str, Any] = {
@@ -75,11 +77,10 @@ def summarise(episodes: TensorDict) -> dict[str, Any]:
         "goals_std": float(goals.std(correction=min(1, len(goals) - 1))),
         "any_goal": any_goal,
         "success": any_goal,  # of the goal that an episode starts with
-        "fallen": float(episodes["fallen"].double().mean()),
         "episodes": len(goals),
     }
-    if "ended_at_goal" in episodes:
-        metrics["ended_at_goal"] = float(episodes["ended_at_goal"].double().mean())
+    for name in filter(episodes.__contains__, ("fallen", "ended_at_goal")):
+        metrics[name] = float(episodes[name].double().mean())
     if "diverged" in episodes:
         metrics["diverged"] = int(episodes["diverged"].sum())
     if "task" in episodes:
@@ -90,6 +91,14 @@ def summarise(episodes: TensorDict) -> dict[str, Any]:
 
 
 def headline(metrics: dict[str, Any]) -> str:
+    if not metrics["episodes"]:
+        return (
+            "Not scored, since the run has no environment: `mirage-tl eval RUN --env ID` scores it."
+        )
+    if "fallen" not in metrics:  # a benchmark's own protocol
+        tasks = ", ".join(f"{share:.0%}" for share in metrics["success_by_task"])
+        share, count = metrics["success"], metrics["episodes"]
+        return f"Of {count} episodes, {share:.1%} succeeded. By task: {tasks}."
     error = metrics["goals_std"] / math.sqrt(metrics["episodes"])
     diverged = f" {metrics['diverged']} diverged." if metrics.get("diverged") else ""
     if "ended_at_goal" in metrics:

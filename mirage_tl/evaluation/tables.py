@@ -146,7 +146,7 @@ def _cells(label: str, row: Row) -> list[str]:
         f"{goals:{style}} ± {error:{style}}",
         ", ".join(seeds),
         f"{mean('any_goal'):.1%}",
-        f"{mean('fallen'):.1%}",
+        f"{mean('fallen'):.1%}" if all("fallen" in s.metrics for s in row.seeds.values()) else "",
         f"{mean('env_steps') / 1e6:.2f}M",
         "" if row.published is None else f"{row.published:g}",
     ]

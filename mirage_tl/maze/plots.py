@@ -17,29 +17,46 @@ from mirage_tl.maze.grid import Maze
 
 _EPISODES_SHOWN = 3
 _GOALS_SHOWN = 3
+_FEW_EDGES = 500  # more than this, drawn in bold, would hide the rest
 _DPI = 110
 
 
 def draw_run(
-    path: Path, maze: Maze | None, graph: Data | None, episodes: TensorDict, title: str
+    path: Path,
+    maze: Maze | None,
+    graph: Data | None,
+    episodes: TensorDict | None,
+    title: str,
+    columns: slice = slice(2),
 ) -> None:
+    """The graph, beside some routes or, if it has no positions, beside itself over the maze."""
     figure = Figure(figsize=(10, 6), layout="constrained")
     left, right = figure.subplots(1, 2)
-    for axes in (left, right):
-        draw_maze(axes, maze)
+    is_latent = graph is not None and graph.pos is None
+    draw_maze(left, None if is_latent else maze)
+    draw_maze(right, maze)
     if graph is None:
         left.set_title("No learned graph")
     else:
         draw_edges(figure, left, graph)
-    if "positions" in episodes:
+    if episodes is not None and "positions" in episodes:
         _draw_routes(right, episodes)
+    elif is_latent and maze:
+        draw_edges(None, right, placed(graph, columns))
+    else:
+        right.remove()
     figure.suptitle(title, fontsize=10)
     write_picture(path, figure, _DPI)
 
 
+def placed(graph: Data, columns: slice) -> Data:
+    """A copy whose nodes lie at these columns of their observations."""
+    return graph.clone().update({"pos": graph.observation[:, columns]})
+
+
 def draw_graph(path: Path, maze: Maze | None, graph: Data) -> None:
     figure = Figure(figsize=(8, 7), layout="constrained")
-    draw_maze(axes := figure.subplots(), maze)
+    draw_maze(axes := figure.subplots(), None if graph.pos is None else maze)
     draw_edges(figure, axes, graph)
     write_picture(path, figure, _DPI)
 
@@ -79,24 +96,32 @@ def draw_maze(axes: Axes, maze: Maze | None) -> None:
     axes.set(xlim=xlim, ylim=ylim)
 
 
-def draw_edges(figure: Figure, axes: Axes, graph: Data, columns: int = 5) -> None:
-    """Over the nodes' positions or, if they have none, their latents' principal components."""
+def draw_edges(figure: Figure | None, axes: Axes, graph: Data, columns: int = 5) -> None:
+    """Over the nodes' positions or, if they have none, their latents' principal components.
+
+    Any `figure` gets a legend with this many columns.
+    """
     points = principal_components(graph.x) if graph.pos is None else graph.pos
     edges = points[graph.edge_index.T]
     confirmed = graph.confirmed if "confirmed" in graph else torch.zeros_like(graph.imagined)
+    bold = 2.0 if graph.imagined.sum() < _FEW_EDGES else 0.3
+    jump = graph.jump if "jump" in graph else torch.zeros_like(graph.imagined)
+    outcomes = points[graph.outcomes.T] if "outcomes" in graph else edges[:0]
     for label, segments, colour, width, style in (
+        ("jumps' outcomes", outcomes, "tab:purple", 0.3, ":"),
         ("rejected by the models", getattr(graph, "refused", edges[:0]), "#d9a0b8", 0.2, "-"),
-        ("observed", edges[~graph.imagined], "tab:blue", 0.15, "-"),
-        ("imagined", edges[graph.imagined & ~confirmed], "tab:orange", 2.0, "-"),
-        ("confirmed", edges[confirmed], "tab:green", 2.0, "-"),
+        ("observed", edges[~graph.imagined & ~jump], "tab:blue", 0.15, "-"),
+        ("imagined", edges[graph.imagined & ~confirmed], "tab:orange", bold, "-"),
+        ("confirmed", edges[confirmed], "tab:green", bold, "-"),
         ("rejected by feedback", getattr(graph, "failed", edges[:0]), "tab:red", 1.5, "--"),
     ):
         if len(segments) and segments.shape[1:] == edges.shape[1:]:
             lines = LineCollection(_plane(segments).tolist(), label=f"{len(segments)} {label}")
             axes.add_collection(lines).set(color=colour, linewidth=width, linestyle=style)
-    axes.plot(*_plane(points).T, "k.", markersize=3)
-    axes.set_title(f"Latent graph: {graph.num_nodes} nodes")
-    if handles := axes.get_legend_handles_labels()[0]:
+    axes.plot(*_plane(points).T, "k.", markersize=3 if len(points) < 1000 else 1)
+    where = " in latent space" * (graph.pos is None)
+    axes.set_title(f"The graph{where}: {graph.num_nodes} nodes")
+    if figure and (handles := axes.get_legend_handles_labels()[0]):
         legend = figure.legend(handles=handles, loc="outside lower left", ncols=columns, fontsize=8)
         for line in legend.get_lines():
             line.set_linewidth(2)

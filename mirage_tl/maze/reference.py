@@ -1,5 +1,6 @@
 """Playing whole episodes in the benchmarks' own environments, through `Agent.act`."""
 
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,15 @@ import gymnasium
 import numpy as np
 import torch
 from tensordict import TensorDict
-from tqdm import tqdm, trange
+from tqdm import tqdm
 
 from mirage_tl.agent import Agent
+from mirage_tl.envs.benchmark import BenchmarkTask, make_benchmark_env, play_protocol, with_goal
+from mirage_tl.envs.task import Task
 from mirage_tl.errors import InputError
+from mirage_tl.maze.grid import Maze
 from mirage_tl.maze.layouts import OGBENCH
+from mirage_tl.maze.robots import ROBOTS
 from mirage_tl.maze.task import MazeTask
 
 _ENVS_AT_ONCE = 32
@@ -70,38 +75,33 @@ def _make_ogbench_env(task: MazeTask) -> gymnasium.Env:
     if find_spec("ogbench") is None:
         raise InputError("this reference environment is OGBench's: pip install ogbench")
     name = f"{_OGBENCH_ENVS[str(task.robot)]}-{str(task.maze).removeprefix(OGBENCH)}"
-    env: Any = gymnasium.make(f"ogbench:{name}-v0", max_episode_steps=task.episode_steps)
-    Path(env.unwrapped.fullpath).unlink()  # as above
-    return env
+    return make_benchmark_env(f"{name}-v0", max_episode_steps=task.episode_steps)
+
+
+def true_maze(task: Task) -> tuple[Maze | None, slice]:
+    """For pictures alone: a task's maze, and the columns of a flat observation that lie in it."""
+    name = task.id if isinstance(task, BenchmarkTask) else ""
+    if found := re.fullmatch(r"(ogbench:)?[a-z]+maze-(medium|large|giant|teleport)-v0", name):
+        return Maze.of(OGBENCH + found[2]), slice(2)
+    if found := re.search(r"(Point|Ant)Maze_(UMaze|Medium|Large)", name):
+        return Maze.of(found[2].lower(), ROBOTS[found[1].lower()]().cell_size), slice(-2, None)
+    return getattr(task, "layout", None), slice(2)
 
 
 def _play_ogbench(
     agent: Agent, task: MazeTask, episodes: int, seed: int, progress: bool
 ) -> TensorDict:
     """OGBench's protocol: its tasks in turn, and an episode ends at its one goal."""
-    results = []
-    envs: list[Any] = [make_reference_env(task) for _ in range(min(episodes, _ENVS_AT_ONCE))]
-    for first in trange(0, episodes, len(envs), desc="evaluation", disable=not progress):
-        numbers = np.arange(first, min(first + len(envs), episodes))
-        tasks = numbers % envs[0].unwrapped.num_tasks + 1
-        starts = []
-        for env, number, task_id in zip(envs, numbers.tolist(), tasks, strict=False):
-            np.random.seed((seed + number) % 2**32)  # the jitter comes from the global generator
-            state, info = env.reset(seed=seed + number, options={"task_id": task_id})
-            starts.append((state, info["goal"]))
-        states, goals = map(np.array, zip(*starts, strict=True))
-        reached, steps = np.zeros_like(numbers), np.zeros_like(numbers)
-        agent.reset()
-        while steps.max() < task.episode_steps and not reached.all():
-            actions = agent.act(states, goals)
-            for row in np.flatnonzero(reached == 0):
-                states[row], reached[row], *_ = envs[row].step(actions[row])
-                steps[row] += 1
-        last = agent.robot.split_state(torch.from_numpy(states))
-        fallen = agent.robot.has_fallen(last["observation"])[:, 0]
-        batch = {"goals": reached, "fallen": fallen, "task": tasks, "steps": steps}
-        results.append(TensorDict(batch, [len(numbers)]))
-    return torch.cat(results)
+    played = play_protocol(
+        lambda: with_goal(make_reference_env(task)),
+        lambda seen: agent.act(seen["observation"], seen["desired_goal"]),
+        agent.reset,
+        episodes,
+        seed,
+        progress,
+    )
+    last = agent.robot.split_state(played.pop("observation"))["observation"]
+    return played.exclude("ended_at_goal").set("fallen", agent.robot.has_fallen(last)[:, 0])
 
 
 def play_reference(

@@ -4,7 +4,7 @@ import hashlib
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BeforeValidator, Field
@@ -145,30 +145,30 @@ class MazeTask(Task):
         known = ROBOTS[specs.robot]().specs  # the data may have contact forces, or no actions
         return specs.changed(observation=known.observation, action=known.action)
 
+    def _archive(self) -> bytes:
+        """The robot's model as MuJoCo read it, with its includes and assets."""
+        from mirage_tl.envs.mjcf import packed
+
+        if not isinstance(robot := self._robot, MJCFRobot):
+            return packed(robot.model())
+        return robot.copy.read_bytes() if robot.copy else packed(robot.file_model())
+
     def contents(self) -> Any:
-        """That of a user's robot is its model as MuJoCo read it, with its includes and assets."""
         if isinstance(self.robot, str) or self.maze is None:
             return None
-        from mirage_tl.envs.mjcf import packed, unpacked
+        from mirage_tl.envs.mjcf import unpacked
 
-        robot = self.robot
-        if isinstance(robot, MJCFRobot):
-            archive = robot.copy.read_bytes() if robot.copy else packed(robot.file_model())
-        else:
-            archive = packed(robot.model())
-        files = [hashlib.sha256(each).hexdigest() for each in unpacked(archive).values()]
-        return digest([files, robot.contents()])
+        files = [hashlib.sha256(each).hexdigest() for each in unpacked(self._archive()).values()]
+        return digest([files, self.robot.contents()])
 
     def imports(self) -> list[str]:
         robot = self.robot
         return [robot.mjcf] if isinstance(robot, MJCFRobot) and not robot.copy else []
 
     def save_copies(self, folder: Path) -> None:
-        if self.imports():
-            from mirage_tl.envs.mjcf import packed
-
+        if isinstance(self.robot, MJCFRobot):
             with replacing(folder / ROBOT_COPY) as file:
-                file.write(packed(cast(MJCFRobot, self.robot).file_model()))
+                file.write(self._archive())
 
     def use_copies(self, folder: Path, always: bool) -> None:
         robot, copy = self.robot, folder / ROBOT_COPY

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from mirage_tl.envs.task import Task
 from mirage_tl.errors import BusyError, InputError
 from mirage_tl.files import refuse_outward_links, write_text
 from mirage_tl.parts.classes import foreign_classes
@@ -40,9 +41,10 @@ def holds_a_run(folder: Path) -> bool:
     return path.is_file() and path.read_bytes().startswith(b'{\n  "mirage-tl": ')
 
 
-def describe(run: Run) -> None:
-    """Writes the versions that run it, and the config."""
+def describe(run: Run, task: Task) -> None:
+    """Writes the versions that run it, copies of the files that its task reads, and the config."""
     write_text(run.folder / "versions.json", versions())
+    task.save_copies(run.folder)
     write_text(run.folder / "config.yaml", to_yaml(run.config))
 
 
@@ -78,7 +80,7 @@ def claim(run: Run, until: str | None = None) -> Iterator[None]:
         if not run.metrics() or (until and run.is_stored(until) and not run.has(until)):
             if old and old.format_1:
                 migrations.upgrade_folder(old)
-            describe(run)
+            describe(run, run.part("task"))
         yield
     finally:
         lock.release()

@@ -80,7 +80,7 @@ class Inputs(Folder):
     def new_part(self, name: str) -> Any:
         """An instance that nothing has used, with its `auto` settings resolved."""
         section = SECTION_OF.get(name, name)
-        if name == "trajectories" and self.data is not None:
+        if self._is_given(name):
             return GivenData(source=self.data)
         if section in self.given:
             part = deepcopy(self.given[section])
@@ -89,7 +89,7 @@ class Inputs(Folder):
         else:
             part = self._make_part(self.config[section], section)
         if name == "task":
-            part.use_copies(self.folder, always=self.stored is self)
+            part.use_copies((self.stored or self).folder, always=self.stored is self)
         return part.resolve(self.ask(part.defaults))
 
     def part(self, name: str) -> Any:
@@ -106,6 +106,9 @@ class Inputs(Folder):
     def _is_part(self, name: str) -> bool:
         return name in SECTION_OF or (name in self.config and name not in Recipe.model_fields)
 
+    def _is_given(self, name: str) -> bool:
+        return name == "trajectories" and self.data is not None
+
     def _is_stage(self, name: str) -> bool:
         return self._is_part(name) and isinstance(self.part(name), Stage)
 
@@ -116,8 +119,7 @@ class Inputs(Folder):
 
     def offers(self, name: str) -> bool:
         """Whether the recipe has this input."""
-        is_given = name == "trajectories" and self.data is not None
-        if name in STAGES and name not in self.config["stages"] and not is_given:
+        if name in STAGES and name not in self.config["stages"] and not self._is_given(name):
             return False
         return not self._is_stage(name) or self.ask(self.part(name).applies)
 

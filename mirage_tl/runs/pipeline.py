@@ -20,8 +20,10 @@ from mirage_tl.evaluation.report import Subject, write_report
 from mirage_tl.evaluation.score import headline, summarise
 from mirage_tl.evaluation.tables import learning_curve
 from mirage_tl.files import copy_file, digest, file_digest, write_text
+from mirage_tl.graph.unconfirmed import count_routes
 from mirage_tl.maze.graph_score import score_graph
 from mirage_tl.maze.plots import draw_run
+from mirage_tl.maze.reference import true_maze
 from mirage_tl.models.base import Model
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.parts.base import call
@@ -55,15 +57,16 @@ class Pipeline(Run):
         for name in self.closure(*([until] if until else [*self.targets, "task", "evaluation"])):
             if self._is_part(name) and not (name == "explorer" and self.stored and self.has(name)):
                 self.ask(self.part(name).check)
-        if not until and getattr(self.get("task"), "maze", "") is None:
-            raise InputError("env.maze is null, so no agent can be trained or scored: give --maze")
+            is_online = self._is_stage(name) and "task" in self.needs(name)
+            if is_online and not self._is_given(name) and not self.get("task").has_env:
+                raise InputError(f"env.maze is null, so the {name} has nowhere to act: give --maze")
 
     def ensure(self, stage: str) -> bool:
         if stage in self._values or stage in self._tensors or stage in self._artifacts:
             return True
         if not ranks.on_first(partial(self.has, stage)):
             run = self.final() if self._follows_actor(stage) else self
-            inputs = {} if stage == "trajectories" and self.data is not None else run.inputs(stage)
+            inputs = {} if self._is_given(stage) else run.inputs(stage)
             with self._shared(stage):
                 if not ranks.on_first(partial(self.has, stage)):
                     seed_everything(seed_for(self.config["seed"], stage), verbose=False)
@@ -82,7 +85,7 @@ class Pipeline(Run):
             key, checkpoint = ranks.on_first(partial(self.key, stage)), self.checkpoint(stage)
             train(part, data, stage, flags, self.logs(stage), checkpoint, key, stopwatch)
             result = part.artifact_tensors()
-        elif stage == "trajectories" and self.data is not None:
+        elif self._is_given(stage):
             result = ranks.on_first(lambda: self.given_data[0])
         else:
             build = partial(call, part.build, inputs)
@@ -208,19 +211,26 @@ def subject(run: Run, name: str, metrics: dict[str, Any], episodes: Any) -> Subj
         errors = found[0].cpu(), found[1].cpu()
     has_graph = run.has("l3p") or final.ensure("imagination")
     graph = run.graph().cpu() if has_graph and run.get("planner_source") != "none" else None
-    place, curve = (run.get("task_layout"), run.specs.scale), learning_curve(run.logs(run.actor))
-    return Subject(name, run.config, metrics, episodes, graph, *place, curve, errors)
+    maze, columns = true_maze(run.get("task"))
+    curve, scale = learning_curve(run.logs(run.actor)), run.specs.scale
+    return Subject(name, run.config, metrics, episodes, graph, maze, scale, curve, errors, columns)
 
 
 def _score(run: Run, key: str) -> None:
     stopwatch, agent, task = Stopwatch(), run.agent(), run.get("task")
     seed, backend = seed_for(run.config["seed"], "evaluation"), run.get("task_backend")
-    episodes = run.part("evaluation").play(agent, task, seed, backend, run.progress)
+    evaluation = run.part("evaluation")
+    episodes = evaluation.play(agent, task, seed, backend, run.progress) if task.has_env else None
     shown = subject(run, run.folder.resolve().name, metrics := summarise(episodes), episodes)
-    if shown.maze and run.has("graph") and shown.graph and hasattr(agent.planner, "locate"):
-        locate = agent.make_transforms()[0].locate
-        metrics["graph"] = score_graph(shown.graph, run.get("graph").cpu(), shown.maze, locate)
-    draw_run(run.folder / PICTURE, shown.maze, shown.graph, episodes, headline(metrics))
+    if shown.graph and run.has("graph") and hasattr(agent.planner, "locate"):
+        metrics |= count_routes(shown.graph)
+        if maze := run.get("task_layout"):
+            locate = agent.make_transforms()[0].locate
+            metrics["graph"] = score_graph(shown.graph, run.get("graph").cpu(), maze, locate)
+    if run.has("trajectories") and (whose := run.get("trajectories_provenance")):
+        metrics["data"] = whose
+    title = headline(metrics)
+    draw_run(run.folder / PICTURE, shown.maze, shown.graph, episodes, title, shown.columns)
     artifacts = [run.artifact(stage) for stage in run.stages if run.has(stage)]
     seconds = {each.kind: each.seconds for each in artifacts} | {"evaluation": stopwatch.seconds}
     metrics |= {

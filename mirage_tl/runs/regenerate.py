@@ -47,6 +47,12 @@ class Regenerate(Stage):
 
     states = env_steps
 
+    @property
+    def provenance(self) -> str:
+        whose = " with our expert" * self.dataset.startswith("ant")
+        share = self._episodes / self._protocol.episodes
+        return f"regenerated{whose}, {share:.0%} of the published size"
+
     def check(self, task_id: str | None) -> None:
         if task_id != self._protocol.env:
             raise InputError(f"{self.dataset} is collected in {self._protocol.env}, not {task_id}")

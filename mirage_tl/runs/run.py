@@ -154,7 +154,7 @@ class Run(Inputs):
     def _identity(self, name: str) -> Any:
         if name == "start_policy":
             return self.contents("explorer")
-        if name == "trajectories" and self.data is not None:
+        if self._is_given(name):
             read = map(self.key, ("task", "damage", "dataset"))
             return [*read, self.contents(name), self.seed, code_version({})]
         if name.endswith("_settings"):

@@ -74,8 +74,8 @@ class Folder:
     def require_trust(self, names: Iterable[str]) -> None:
         """Refuses if any of these may not be imported, and names all that the run would import."""
         if self.trust is not True and (needed := set(names) - set(self.trust or ())):
+            listed = ", ".join(sorted(needed | foreign_in(self.config)))
             raise InputError(
-                f"{self.folder} names {', '.join(sorted(needed | foreign_in(self.config)))}, from outside "
-                "mirage_tl. To import or read them, if you trust the run, add --trust, or "
-                "trust=True in Python"
+                f"{self.folder} names {listed}, from outside mirage_tl. To import or read them, "
+                "if you trust the run, add --trust, or trust=True in Python"
             )

@@ -98,7 +98,9 @@ def run_study(study: Study, results: Path, overrides: Sequence[str] = ()) -> Ite
     for label, config in configs.items():  # all of them, before any has taken hours
         with blaming(label):
             check_trainer_flags(config["trainer"])
-            Pipeline(RUNS, config).check()
+            (run := Pipeline(RUNS, config)).check()
+            if not run.get("task").has_env:
+                raise InputError("a sweep's table needs scores, and this run has no environment")
     if not _read(results, study).rows:  # or else these were written with it
         for suffix in (".md", ".png"):
             refuse_to_overwrite(results.with_suffix(suffix), "--results")

@@ -51,6 +51,11 @@ class Collect(Stage):
 
     env_steps = states
 
+    @property
+    def provenance(self) -> str:
+        """Whose data it is, for the score to say."""
+        return "explored"
+
     def check(self) -> None:
         if self.states > MAX_STATES:
             raise InputError(f"collect.num_envs x collect.steps must be at most {MAX_STATES}")
@@ -98,6 +103,10 @@ class GivenData(Stage):
 
     source: Any = None
     """What `load_dataset` takes."""
+
+    @property
+    def provenance(self) -> str:
+        return "given: " + ("arrays" if isinstance(self.source, Mapping) else str(self.source))
 
     def contents(self) -> str:
         if isinstance(self.source, Mapping) or own_file(self.source):

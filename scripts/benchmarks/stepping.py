@@ -101,4 +101,7 @@ def stepping(device):
             "make_env": partial(replay.in_env, replay.env, replay.commands),
             "with transforms": partial(replay.in_env, replay.transformed, replay.actions),
         }
-        yield f"{num_envs} environments", side_by_side(contenders, rounds=5 if device == "cpu" else 1)
+        yield (
+            f"{num_envs} environments",
+            side_by_side(contenders, rounds=5 if device == "cpu" else 1),
+        )
