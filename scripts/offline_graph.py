@@ -3,7 +3,8 @@
     .venv/bin/python scripts/offline_graph.py [ROW...]
 
 It collects each dataset once, and adds each run to docs/results/offline-graph.json as it finishes.
-It skips the runs that are there. Run it from the repository's root.
+It skips the runs that are there. Run it from the repository's root. The row `sac-expert` needs
+antmaze-giant-stitch-sac.npz among the datasets, made with the expert of OGBench's SAC script.
 """
 
 import argparse
@@ -13,8 +14,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
+from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 
+from mirage_tl.envs.benchmark import BenchmarkTask
 from mirage_tl.models.temporal import TemporalEncoder
 
 CONTROLLED = "antmaze-giant-stitch"
@@ -29,6 +34,7 @@ CONTROLS = {
     ],
     "contrastive": ["encoder.spread_weight=0", "encoder.contrastive_weight=1"],
     "no-planner": ["planner.source=none"],
+    "scrambled": ["env.class_path=scripts.offline_graph.Scrambled"],
 }
 MIRAGE = [sys.executable, "-m", "mirage_tl"]
 
@@ -40,11 +46,42 @@ class SlowFeaturesAlone(TemporalEncoder):
         return self.scale * (self.features(state) * self.features.slowness)
 
 
+def scramble(observations, rng):
+    """Adds six columns of noise, rotates all 35, and scales each by 0.01 to 100."""
+    fixed = np.random.default_rng(0)
+    mixing = np.linalg.qr(fixed.normal(size=(35, 35)))[0] * 10 ** fixed.uniform(-2, 2, 35)
+    noise = rng.normal(size=(*observations.shape[:-1], 6))
+    return (np.concatenate([observations, noise], axis=-1) @ mixing).astype(np.float32)
+
+
+class Scrambled(BenchmarkTask):
+    def make_gymnasium(self):
+        env, box = super().make_gymnasium(), spaces.Box(-np.inf, np.inf, (35,))
+        return TransformObservation(
+            env,
+            lambda seen: {key: scramble(each, env.np_random) for key, each in seen.items()},
+            spaces.Dict(observation=box, desired_goal=box),
+        )
+
+
+def dataset(row, name, folder):
+    if row == "sac-expert":
+        return folder / f"{name}-sac.npz"
+    if not (path := folder / f"{name}.npz").exists():
+        command = [*MIRAGE, "collect", name, "collect.transitions=1000000", "--out", path]
+        subprocess.run(command, check=True)
+    if row != "scrambled":
+        return path
+    if not (mixed := folder / f"{name}-scrambled.npz").exists():
+        arrays = dict(np.load(path))
+        arrays["observations"] = scramble(arrays["observations"], np.random.default_rng(1))
+        np.savez(mixed, **arrays)
+    return mixed
+
+
 def measure(row, seed, datasets):
     name = row if row in DATASETS else CONTROLLED
-    if not (data := datasets / f"{name}.npz").exists():
-        command = [*MIRAGE, "collect", name, "collect.transitions=1000000", "--out", data]
-        subprocess.run(command, check=True)
+    data = dataset(row, name, datasets)
     settings = [*CONTROLS[row], "evaluation.episodes=50"] if row in CONTROLS else []
     folder = Path(f"lightning_logs/offline-graph-{row}-seed{seed}")
     command = ["run", name, *settings, "--data", data, "--seed", str(seed), "--out", folder]

@@ -2,7 +2,9 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 from omegaconf import OmegaConf
@@ -19,20 +21,28 @@ def blocks(language, *pages):
 
 
 @pytest.mark.parametrize(
-    "code", blocks("python", "README.md", "docs/python.md"), ids=lambda code: code[-30:]
+    "code",
+    blocks("python", "README.md", "docs/python.md", "docs/extending.md"),
+    ids=lambda code: code[-30:],
 )
-def test_python_examples(code, capsys):
-    exec(code, {})
+def test_python_examples(code, capsys, smaller_smoke, monkeypatch):
+    """Each as a module, since a run imports a user's classes by name."""
+    monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
+    exec(code, vars(module))
     assert capsys.readouterr().out
 
 
-def test_command_examples(tiny_command, monkeypatch):
-    """With a still smaller `smoke`: the real one has a test of its own."""
+@pytest.fixture
+def smaller_smoke(tiny_command, monkeypatch):
+    """The real one has a test of its own."""
     smaller = OmegaConf.merge(
         OmegaConf.load(PRESETS["smoke"]), OmegaConf.from_cli(tiny_command[2:])
     )
     OmegaConf.save(smaller, "smaller.yaml")
     monkeypatch.setitem(PRESETS, "smoke", Path("smaller.yaml"))
+
+
+def test_command_examples(smaller_smoke):
     for folder in ("configs", "examples"):
         Path(folder).symlink_to(ROOT / folder)
     commands = "".join(

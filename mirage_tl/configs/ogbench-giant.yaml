@@ -3,3 +3,4 @@ env: {maze: ogbench-giant}
 collect: {steps: 200}
 policy: {steps: 3000000}
 evaluation: {episodes: 64}
+distance: {when: never}

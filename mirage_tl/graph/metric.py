@@ -1,7 +1,9 @@
 """Distance: the one source of edge costs, the look-ahead, progress and stalls."""
 
+from typing import Any, ClassVar
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from mirage_tl.parts.base import Part
@@ -19,6 +21,10 @@ def all_distances(starts: Tensor, ends: Tensor) -> Tensor:
 
 class Metric(Part):
     """Places states and goals at points, and measures between those."""
+
+    in_goal_units: ClassVar[bool] = False
+    """Whether a short move is about as long as in goal space. If not, default lengths follow the
+    graph's edges."""
 
     def point(self, goal: Tensor, latent: Tensor) -> Tensor:
         """[..., width]: where something lies, given as a flat [..., goal] and a [..., latent]."""
@@ -40,6 +46,8 @@ class Metric(Part):
 class Euclidean(Metric):
     """Straight lines in goal space: metres, in a maze."""
 
+    in_goal_units = True
+
     def point(self, goal: Tensor, latent: Tensor) -> Tensor:
         return goal if goal.is_floating_point() else goal.float()
 
@@ -49,3 +57,15 @@ class LatentDistance(Metric):
 
     def point(self, goal: Tensor, latent: Tensor) -> Tensor:
         return latent
+
+
+class LearnedDistance(Metric, nn.Module):
+    """Straight lines between the points that a trained `distance` stage maps goals to."""
+
+    in_goal_units = True
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def point(self, goal: Tensor, latent: Tensor) -> Tensor:
+        return self.model.encode(goal)

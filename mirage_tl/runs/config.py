@@ -30,6 +30,7 @@ from mirage_tl.maze.multistep import MultiStepModel
 from mirage_tl.maze.robots import MJCFRobot
 from mirage_tl.maze.task import MazeTask
 from mirage_tl.models.base import Model
+from mirage_tl.models.distance import GoalDistance
 from mirage_tl.models.encoder import BaseEncoder, Encoder
 from mirage_tl.models.forward import ForwardModel
 from mirage_tl.models.inverse import InverseModel
@@ -61,7 +62,8 @@ SECTIONS: dict[str, tuple[Any, Any]] = {
     "dataset": (Dataset, Dataset),
     "damage": (Damage, Damage),
     "encoder": (BaseEncoder, Encoder),
-    "metric": (Metric, None),  # `auto`: Euclidean if states have a position, else between latents
+    "distance": (BaseEncoder, GoalDistance),
+    "metric": (Metric, None),  # `auto`: the `distance`, or Euclidean, or else between latents
     "graph": (Stage, ClearanceGraphBuilder),
     "forward": (Model, ForwardModel),
     "inverse": (Model, InverseModel),
@@ -74,8 +76,8 @@ SECTIONS: dict[str, tuple[Any, Any]] = {
     "feedback": (Stage, Feedback),
     "evaluation": (Evaluation, Evaluation),
 }
-STAGES = ["explorer", "trajectories", "encoder", "graph", "forward", "inverse", "strides"]
-STAGES += ["imagination", "l3p", "policy", "feedback"]
+STAGES = ["explorer", "trajectories", "encoder", "distance", "graph", "forward", "inverse"]
+STAGES += ["strides", "imagination", "l3p", "policy", "feedback"]
 CONFIGS = Path(__file__).parent.parent / "configs"
 PRESETS = {
     path.stem: path

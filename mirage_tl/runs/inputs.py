@@ -13,7 +13,7 @@ from torch_geometric.data import Data
 
 from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError, suggestion
-from mirage_tl.graph.metric import Euclidean, LatentDistance
+from mirage_tl.graph.metric import Euclidean, LatentDistance, LearnedDistance
 from mirage_tl.models.base import Model
 from mirage_tl.parts.base import Stage, call, parameters
 from mirage_tl.parts.classes import foreign_classes, make
@@ -54,6 +54,7 @@ class Inputs(Folder):
         self.data = self.given.get("data", config["data"])
         self.device, self.progress = torch.device("cpu"), False
         self.stored: Any = None  # the `Run` that the folder holds, which may be this one
+        self.is_opened = False  # whether it is that one, or a copy of it
         self.format_1: Config | None = None  # its config, if it is that old
         self._parts: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
@@ -125,6 +126,8 @@ class Inputs(Folder):
 
     def needs(self, name: str) -> list[str]:
         """The inputs that something is made from."""
+        if name == "metric" and self._metric_is_learned():
+            return ["distance"]
         if not self._is_stage(name):
             return list(DERIVED.get(name, ()))
         needs, unused = [], self.ask(self.part(name).unused)
@@ -135,6 +138,12 @@ class Inputs(Folder):
                 hint = ": give --data" if each == "trajectories" else ""
                 raise InputError(f"{name} needs {each}, which no stage of this recipe makes{hint}")
         return needs
+
+    def _metric_is_learned(self) -> bool:
+        """Whether `auto` is the `distance` stage. In a stored run, that is whether it has one."""
+        if self.config["metric"] != AUTO:
+            return False
+        return self.has("distance") if self.is_opened else self.offers("distance")
 
     def closure(self, *names: str) -> list[str]:
         """These inputs and all that they are made from, each after what it needs."""
@@ -194,6 +203,8 @@ class Inputs(Folder):
             return getattr(self, name)
         if name == "task":
             return self._runnable(self._task)
+        if name == "metric" and self._metric_is_learned():
+            return LearnedDistance(self.get("distance"))
         if not self._is_part(name):
             return self._setting(name)
         if name in STAGES or self.is_stored(name):

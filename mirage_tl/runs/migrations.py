@@ -15,7 +15,6 @@ from torch import Tensor
 from mirage_tl.envs.specs import Specs
 from mirage_tl.files import replacing
 from mirage_tl.graph.kmeans import nearest
-from mirage_tl.graph.metric import Euclidean
 from mirage_tl.parts.base import Part, call
 from mirage_tl.parts.classes import import_class, make
 from mirage_tl.parts.values import AUTO, flattened
@@ -40,6 +39,7 @@ def is_format_1(config: dict[str, Any]) -> bool:
 def upgraded_config(old: dict[str, Any]) -> dict[str, Any]:
     config = {name: dict(each) if isinstance(each, dict) else each for name, each in old.items()}
     config.setdefault("bridging", {"method": "paper"})  # the only one before 0.3.0
+    config["distance"] = {"when": "never"}
     env, policy, planner = config["env"], config["policy"], config["planner"]
     iql = policy.pop("iql", {})
     if policy.pop("offline", False):
@@ -67,7 +67,7 @@ def with_auto(config: dict[str, Any]) -> dict[str, Any]:
     for section in config.values():
         if isinstance(section, dict) and "class_path" in section:
             plain = import_class(section["class_path"])()
-            values = call(plain.defaults, inputs | {"metric": Euclidean()})
+            values = call(plain.defaults, inputs | {"metric_in_goal_units": True})
             derived = (k for k, v in values.items() if section[k] == v and not isinstance(v, str))
             section.update(dict.fromkeys(derived, AUTO))
     for name in ("wall_thickness", "robot"):

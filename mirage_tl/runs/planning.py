@@ -19,7 +19,7 @@ from mirage_tl.errors import InputError
 from mirage_tl.graph.edits import GraphEdit, cut, with_new_edges
 from mirage_tl.graph.feedback import revised
 from mirage_tl.graph.imagination import forward_edges, with_inverse_edges
-from mirage_tl.graph.metric import Euclidean, Metric
+from mirage_tl.graph.metric import Metric
 from mirage_tl.graph.unconfirmed import with_tolls, without_tolls
 from mirage_tl.maze.bridges import Bridger, count_bridges, with_planted
 from mirage_tl.maze.roadmap import roadmap
@@ -139,10 +139,10 @@ class Planning(Stage):
     temperature: Positive = 1.1
     """τ, of the soft Floyd search."""
 
-    def defaults(self, specs: Specs, method: str, metric: Metric) -> dict[str, Any]:
+    def defaults(self, specs: Specs, method: str, metric_in_goal_units: bool) -> dict[str, Any]:
         self.resolve({"source": "landmarks" if method == "l3p" else "graph"})
         mode = {"mode": "commit" if self.source == "landmarks" else "lookahead"}
-        is_in_metres = specs.has_position and isinstance(metric, Euclidean)
+        is_in_metres = specs.has_position and metric_in_goal_units
         return mode | self._lengths(specs.scale) if is_in_metres else mode
 
     def _lengths(self, unit: float) -> dict[str, Any]:
@@ -201,7 +201,7 @@ class Planning(Stage):
         if graph is None or encoder is None:
             raise InputError("the planner needs the `encoder` and `imagination` stages")
         unit = specs.scale
-        if not (specs.has_position and isinstance(metric, Euclidean)):
+        if not (specs.has_position and metric.in_goal_units):
             unit = float(metric.lengths(graph, graph.edge_index).median().nan_to_num(1.0))
         self.resolve(self._lengths(unit))
         rule = call(_RULES[self.mode], vars(self)) if isinstance(self.mode, str) else self.mode

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,6 +32,12 @@ def test_short_episodes_are_stitched_into_routes_across_the_maze(learned):
     metrics = json.loads((learned / "metrics.json").read_text())
     assert metrics["success"] >= 0.8
     assert len(metrics["success_by_task"]) == 5
+    assert metrics["data"] == "regenerated, 6% of the published size"
+    assert metrics["unconfirmed_routes"] < metrics["routes"]
+    assert "fallen" not in metrics
+    page = (learned / "report.html").read_text()
+    assert "along its latents" in page
+    assert "true positions" in page
 
 
 def test_a_step_has_about_unit_length(learned):
@@ -62,6 +69,30 @@ def test_data_with_no_environment_gives_an_agent_and_no_score(arrays, capsys):
     assert main(["run", "offline-graph", *TINY, "--data", "own.npz", "--out", "run"]) == 0
     assert "Not scored" in capsys.readouterr().out
     assert mirage_tl.load("run").act(np.zeros(2), np.ones(2)).shape == (2,)
+    assert main(["report", "run"]) == 0
+    assert "not scored" in Path("lightning_logs/report.html").read_text()
+    assert main(["eval", "run"]) == 2
+    assert "give --env" in capsys.readouterr().err
+    assert main(["eval", "run", "--env", "pointmaze-medium-v0", "--episodes", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["episodes"] == 1
+
+
+def test_an_environment_of_goal_dictionaries_scores_an_agent_that_saw_them_side_by_side():
+    env = mirage_tl.make_env("umaze", 40, robot="point", seed=0, device="cpu")
+    rollout = env.rollout(50)
+    seen = {key: rollout[key].flatten(0, 1) for key in ("observation", "achieved_goal")}
+    data = {"observations": seen, "actions": rollout["action"].flatten(0, 1)}
+    task = BenchmarkTask(id="gymnasium_robotics:PointMaze_UMaze-v3", episode_steps=5)
+    settings = [*TINY, "evaluation.episodes=2"]
+    data["terminals"] = np.arange(2000) % 50 == 49
+    folder = mirage_tl.run("offline-graph", *settings, data=data, env=task)
+    assert Run.open(folder).metrics()["episodes"] == 2
+
+    # The ball's position stands twice in its flat state, so a whole goal must have it in both.
+    agent, goal = mirage_tl.load(folder), np.array([0.3, -1.1])
+    values = {key: rows[0].numpy() for key, rows in seen.items()} | {"desired_goal": goal}
+    whole = agent._read(values, None)[0]["desired_goal"]
+    np.testing.assert_allclose(whole[[0, 1, 4, 5]], [*goal, *goal], atol=1e-5)
 
 
 def test_data_with_no_actions_gives_a_graph_but_no_policy(arrays, capsys):

@@ -5,6 +5,7 @@ stages:
 - explorer
 - trajectories
 - encoder
+- distance
 - graph
 - forward
 - inverse
@@ -68,6 +69,10 @@ collect:
   num_envs: auto
   steps: auto
   noise: 0.15
+dataset:
+  class_path: mirage_tl.runs.trajectories.Dataset
+  position: null
+  thin: true
 damage:
   class_path: mirage_tl.maze.damage.Damage
   kind: none
@@ -99,6 +104,23 @@ encoder:
   reconstruction_weight: 0.2
   alignment_weight: 0.1
   position_weight: 30.0
+distance:
+  class_path: mirage_tl.models.distance.GoalDistance
+  steps: 1500
+  batch_size: 256
+  learning_rate: 0.002
+  final_learning_rate_ratio: 0.03
+  hidden:
+  - 64
+  - 64
+  latent_size: 8
+  backbone: null
+  window: 8
+  saturation: 5.0
+  reach: 2.0
+  spread_weight: 1.0
+  contrastive_weight: 0.0
+  when: never
 metric: auto
 graph:
   class_path: mirage_tl.maze.clearance.ClearanceGraphBuilder
