@@ -219,7 +219,7 @@ def test_bad_input_is_named_before_anything_is_written(arguments, message, capsy
 
 def test_data_from_another_maze_is_refused(tiny_run, capsys):
     assert main(["run", "smoke", "--data", str(tiny_run), 'env.maze=["####","#..#","####"]']) == 2
-    assert "was recorded with the ant in the maze umaze" in capsys.readouterr().err
+    assert "It fits --maze umaze" in capsys.readouterr().err
 
 
 def test_data_that_has_changed_is_read_again_and_is_not_missed_once_gone(
@@ -228,7 +228,7 @@ def test_data_that_has_changed_is_read_again_and_is_not_missed_once_gone(
     monkeypatch.setenv("HOME", str(run_copy.parent))
     command = [*tiny_command, "--data", "~/copy", "--out", "run", "--until", "graph"]
     assert main([*command, "graph.nodes=4000"]) == 2
-    assert "graph.nodes is more than" in capsys.readouterr().err
+    assert "graph.nodes (4000) is more than" in capsys.readouterr().err
     assert main(command) == 0
     before, data = fingerprints("run"), Run.open(run_copy).artifact("trajectories")
     data.tensors = {name: rows[1:] for name, rows in data.tensors.items()}

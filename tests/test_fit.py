@@ -90,7 +90,7 @@ def test_the_pipeline_goes_on_stage_by_stage_from_a_fitted_encoder(tiny_run, cap
     second = fitted("forward", first)
     forward = fingerprint(second, "forward")
     assert main(["graph", str(second), "--out=other", "graph.nodes=50"]) == 0
-    assert Run.open("other").graph().num_nodes <= 50
+    assert Run.open("other").get("graph").num_nodes <= 50
     assert main(["graph", str(second / "config.yaml"), "--out", str(second)]) == 0
     third = fitted("policy", second)
     policy = fingerprint(third, "policy")

@@ -197,7 +197,7 @@ def test_a_robot_a_backbone_a_network_and_an_extension_as_instances(own):
 @pytest.mark.parametrize(
     ("stage", "model", "expected"),
     [
-        ("encoder", flat("Projection", steps=2), "own_parts.Projection"),
+        ("encoder", nested("Projection", steps=2), "own_parts.Projection"),
         ("policy", nested("Cloning", steps=2), "own_parts.Cloning"),
         (
             "policy",

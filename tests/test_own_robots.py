@@ -59,6 +59,7 @@ def test_the_point_mass_learns_its_maze_online_and_then_from_that_data_alone():
     offline = [
         "policy=mirage_tl.models.offline.OfflinePolicy",
         "policy.steps=400",
+        "feedback.when=never",
         "--data",
         "online",
         "--out",

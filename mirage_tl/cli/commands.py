@@ -360,6 +360,7 @@ def _scored(options: argparse.Namespace, source: str, device: str = "cpu") -> tu
         "episodes": usual if options.episodes is None else options.episodes
     }
     run.device = torch.device(device)
+    run.require_trust(run.part("task").imports())
     return run, run.agent(), run.part("evaluation")
 
 

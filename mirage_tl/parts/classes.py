@@ -133,7 +133,7 @@ def describe(value: Any) -> Any:
     if "<locals>" in cls.__qualname__:
         raise InputError(f"a run imports {cls.__name__} again: define it outside any function")
     settings = {name: each for name, each in vars(value).items() if name in _parser(cls)[1]}
-    if "bias" in _parser(cls)[1] and cls.__module__.startswith("torch."):
+    if "bias" in _parser(cls)[1] and "bias" in getattr(value, "_parameters", ()):
         settings.setdefault("bias", value.bias is not None)  # torch keeps the weights by that name
     if isinstance(value, Part):
         settings = value.arguments | settings | dict.fromkeys(value.resolved, AUTO)
