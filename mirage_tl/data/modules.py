@@ -80,7 +80,7 @@ class PairData(Sampled):
     """Batches of a `state`, its `action` and `next_state`, and a `later_state` of its episode.
 
     The later state is `offset` steps on, which is uniform from 1 to `window`. One episode in twenty
-    is held out for validation.
+    is held out for validation. Data with no actions gives zeros.
     """
 
     trajectories: TensorDict
@@ -90,12 +90,13 @@ class PairData(Sampled):
     def sampler(self, validation: bool, device: torch.device) -> Sampler:
         data = split(self.trajectories, validation).to(device)
         states, windows = states_of(data), WindowSampler(data["episode"], length=1)
+        actions = data.get("action", states.new_zeros((), dtype=torch.float).expand(len(data), 1))
 
         def draw() -> TensorDict:
             rows = windows.starts(self.batch_size)
             offset = windows.offsets(rows, self.window)
             batch = {"state": states[rows], "next_state": states[rows + 1], "offset": offset}
-            batch |= {"action": data["action"][rows], "later_state": states[rows + offset]}
+            batch |= {"action": actions[rows], "later_state": states[rows + offset]}
             return TensorDict(batch, [len(rows)])
 
         return draw

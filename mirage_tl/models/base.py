@@ -75,7 +75,8 @@ class Model(Stage, LightningModule):
         if task := inputs.get("task"):
             inputs = {"specs": task.specs, "robot": task.make_robot()} | inputs
         elif "trajectories" in inputs and "specs" not in inputs:
-            inputs["specs"] = Specs.of(inputs["trajectories"], recorded_elsewhere=True)
+            data = inputs["trajectories"]
+            inputs["specs"] = Specs.of(data, recorded_elsewhere=True, has_actions="action" in data)
         if "specs" not in inputs:
             raise InputError(f"the {self.stage} has no sizes: call its `initialise` first")
         self.resolve(call(self.defaults, inputs)).construct(inputs)

@@ -52,5 +52,5 @@ class GoalDistance(TemporalEncoder):
 
 
 def _in_goal_space(trajectories: TensorDict) -> TensorDict:
-    rows = trajectories.select("episode", "action")
+    rows = trajectories.select("episode")
     return rows.set("observation", trajectories["achieved_goal"])

@@ -12,7 +12,7 @@ from mirage_tl.runs.run import Run
 
 
 def test_it_goes_round_the_wall_and_keeps_the_unit_of_short_moves(wandering):
-    model = GoalDistance(steps=500).initialise(trajectories=wandering)
+    model = GoalDistance().initialise(trajectories=wandering)
     trainer = Trainer(max_epochs=1, limit_val_batches=0, barebones=True, accelerator="cpu")
     trainer.fit(model, model.datamodule(wandering))
     metric = LearnedDistance(model)
