@@ -31,6 +31,7 @@ def measure(seed, folder):
         sys.exit(f"{folder} exists, so the time would not be from nothing: move it away")
     seconds, memory = timed([ROOT / "scripts/quickstart", "--seed", str(seed), "--out", folder])
     command = [sys.executable, "-m", "mirage_tl", "eval", folder, "--backend", "gymnasium"]
+    command += ["--episodes", "64"]
     reference = subprocess.check_output(
         [*command, "--seed", str(REFERENCE_SEED * (seed + 1)), "--json"]
     )

@@ -3,4 +3,3 @@ explorer: {start_from: umaze, steps: 0}
 imagination: {forward: false, inverse: false}
 planner: {bridge: none}
 policy: {steps: 0}
-distance: {when: never}

@@ -3,4 +3,3 @@
 explorer: {steps: 4000000, num_envs: 4096, batch_size: 8192}
 collect: {num_envs: 1024}
 policy: {steps: 250000000, num_envs: 65536, batch_size: 131072, epochs: 2}
-distance: {when: never}

@@ -3,4 +3,3 @@ env: {maze: ogbench-giant}
 collect: {steps: 200}
 policy: {steps: 3000000}
 evaluation: {episodes: 64}
-distance: {when: never}

@@ -52,4 +52,3 @@ policy:
   end_at_fall: false
   exact_share: 1
   warm_start: false
-distance: {when: never}

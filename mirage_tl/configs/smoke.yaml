@@ -11,4 +11,3 @@ strides: {steps: 40}
 feedback: {num_envs: 16, rounds: 2, steps: 50}
 policy: {steps: 32768, num_envs: 128, batch_size: 512}
 evaluation: {episodes: 16}
-distance: {when: never}

@@ -35,4 +35,3 @@ policy:
   fall_penalty: 8
   exact_share: 0.1
 trainer: {log_every_n_steps: 2}
-distance: {when: never}

@@ -12,4 +12,3 @@ policy:
   effort_penalty: 0.015
 planner: {lookahead: 2.25}
 trainer: {limit_val_batches: 1, val_check_interval: 0.1}  # for the curve of goals against minutes
-distance: {when: never}

@@ -22,7 +22,7 @@ class GoalDistance(TemporalEncoder):
     steps = 1500
     latent_size = 8
     hidden = (64, 64)
-    when: Literal["explored", "always", "never"] = "explored"
+    when: Literal["never", "explored", "always"] = "never"
     """On which data `metric: auto` is this, and not Euclidean. `explored` is the run's own, whole
     and seen as it is: other data may have gaps, across which no count of steps can be learned."""
 

@@ -54,7 +54,6 @@ class Inputs(Folder):
         self.data = self.given.get("data", config["data"])
         self.device, self.progress = torch.device("cpu"), False
         self.stored: Any = None  # the `Run` that the folder holds, which may be this one
-        self.is_opened = False  # whether it is that one, or a copy of it
         self.format_1: Config | None = None  # its config, if it is that old
         self._parts: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
@@ -140,10 +139,7 @@ class Inputs(Folder):
         return needs
 
     def _metric_is_learned(self) -> bool:
-        """Whether `auto` is the `distance` stage. In a stored run, that is whether it has one."""
-        if self.config["metric"] != AUTO:
-            return False
-        return self.has("distance") if self.is_opened else self.offers("distance")
+        return self.config["metric"] == AUTO and self.offers("distance")
 
     def closure(self, *names: str) -> list[str]:
         """These inputs and all that they are made from, each after what it needs."""

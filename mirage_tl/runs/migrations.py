@@ -39,7 +39,6 @@ def is_format_1(config: dict[str, Any]) -> bool:
 def upgraded_config(old: dict[str, Any]) -> dict[str, Any]:
     config = {name: dict(each) if isinstance(each, dict) else each for name, each in old.items()}
     config.setdefault("bridging", {"method": "paper"})  # the only one before 0.3.0
-    config["distance"] = {"when": "never"}
     env, policy, planner = config["env"], config["policy"], config["planner"]
     iql = policy.pop("iql", {})
     if policy.pop("offline", False):

@@ -50,7 +50,7 @@ class Run(Inputs):
             add_to_path([*config["python_path"], folder])
             refuse_namesakes(config, [folder])
         run = Run(folder, config, trust=trust)
-        run.stored, run.is_opened, run.format_1 = run, True, format_1
+        run.stored, run.format_1 = run, format_1
         return run
 
     # What it ends with

@@ -4,7 +4,7 @@ from lightning import Trainer
 
 import mirage_tl
 from mirage_tl.cli import main
-from mirage_tl.graph.metric import Euclidean, LearnedDistance
+from mirage_tl.graph.metric import LearnedDistance
 from mirage_tl.models.distance import GoalDistance
 from mirage_tl.runs.config import load_config
 from mirage_tl.runs.pipeline import Pipeline
@@ -27,11 +27,11 @@ def test_it_goes_round_the_wall_and_keeps_the_unit_of_short_moves(wandering):
 @pytest.mark.parametrize(
     ("overrides", "is_learned"),
     [
-        ([], True),
-        (["distance.when=never"], False),
-        (["metric=mirage_tl.graph.metric.Euclidean"], False),
-        (["damage.kind=bands"], False),
-        (["damage.kind=bands", "distance.when=always"], True),
+        ([], False),
+        (["distance.when=explored"], True),
+        (["distance.when=explored", "metric=mirage_tl.graph.metric.Euclidean"], False),
+        (["distance.when=explored", "damage.kind=bands"], False),
+        (["distance.when=always", "damage.kind=bands"], True),
     ],
 )
 def test_which_runs_learn_their_metric(overrides, is_learned, tmp_path):
@@ -39,7 +39,7 @@ def test_which_runs_learn_their_metric(overrides, is_learned, tmp_path):
     assert ("distance" in run.closure("policy")) == is_learned
 
 
-def test_a_run_plans_by_it_and_an_agent_that_has_none_by_straight_lines(tiny_command):
+def test_a_run_plans_by_it(tiny_command):
     learning = ["distance.when=explored", "distance.steps=20"]
     assert main([*tiny_command, *learning, "--out", "run"]) == 0
     assert "distance" in Run.open("run").artifact("policy").sources
@@ -49,4 +49,3 @@ def test_a_run_plans_by_it_and_an_agent_that_has_none_by_straight_lines(tiny_com
     )
     assert isinstance(metric, LearnedDistance)
     torch.testing.assert_close(graph.edge_weight[~graph.imagined], costs[~graph.imagined])
-    assert isinstance(mirage_tl.load("umaze").planner.metric, Euclidean)

@@ -120,7 +120,7 @@ distance:
   reach: 2.0
   spread_weight: 1.0
   contrastive_weight: 0.0
-  when: explored
+  when: never
 metric: auto
 graph:
   class_path: mirage_tl.maze.clearance.ClearanceGraphBuilder
