@@ -26,12 +26,15 @@ def with_tolls(graph: Data) -> Data:
     unconfirmed edge leads from u to v costs at least T(s, u) + weight + D(v, t). That edge's toll
     is twice the most by which this undercuts any T(s, t). So an edge that only joins what had no
     route bears none, and routes across a gap are as straight as any.
+
+    A `jump` is no trusted route, since it may end elsewhere: its expected cost competes as it is.
     """
     graph = without_tolls(graph)
     if not (is_unconfirmed := unconfirmed(graph)).any():
         return graph
     (source, target), weight = graph.edge_index, graph.edge_weight
-    trusted = route_costs(graph, weight, ~is_unconfirmed)
+    is_trusted = ~(is_unconfirmed | graph.jump) if "jump" in graph else ~is_unconfirmed
+    trusted = route_costs(graph, weight, is_trusted)
     # An edge whose own ends have a trusted route will lie on no shortest path.
     overall = route_costs(graph, weight, ~is_unconfirmed | trusted[source, target].isinf())
     to_beat = trusted.nan_to_num(posinf=-torch.inf)

@@ -69,3 +69,10 @@ def test_routes_are_counted_as_the_weights_lie():
     graph = graph_of([(0, 1, 5), (1, 2, 5)], [(0, 2, 1)], nodes=3)
     assert describe_routes(count_routes(graph)).startswith("1 of the graph's 3 routes (33.3%)")
     assert count_routes(with_tolls(graph))["unconfirmed_routes"] == 0
+
+
+def test_a_gamble_does_not_keep_routes_off_an_unconfirmed_way():
+    graph = graph_of([(1, 0, 1), (0, 1, 50), (1, 2, 1)], [(0, 2, 3)], nodes=3)
+    assert with_tolls(graph).edge_weight[3] > 51
+    graph.jump = torch.tensor([False, True, False, False])
+    assert with_tolls(graph).edge_weight.tolist() == [1, 50, 1, 3]
