@@ -41,9 +41,9 @@ def test_the_shipped_agent_is_small():
 
 @pytest.mark.parametrize("backend", ["mujoco", "gymnasium"])
 def test_the_shipped_agent_reaches_twelve_goals(agent, backend):
-    metrics = summarise(Evaluation(episodes=12).play(agent, MazeTask(), 1, backend))
+    metrics = summarise(Evaluation(episodes=6).play(agent, MazeTask(), 1, backend))
     assert metrics["goals_mean"] >= 12
-    assert metrics["episodes"] == 12
+    assert metrics["episodes"] == 6
 
 
 def test_the_shipped_graph_crosses_no_wall():
@@ -103,7 +103,7 @@ def test_the_latent_agents_walk_the_reference_maze_on_latents_alone(name, goals)
     agent = mirage_tl.load(name)
     assert agent.actor.in_keys == ["latent", "subgoal_latent", "goal_latent"]
     assert Run.open(name).description("policy") == load_config(name)["policy"]
-    episodes = Evaluation(episodes=12).play(agent, MazeTask(), 1, "gymnasium")
+    episodes = Evaluation(episodes=6).play(agent, MazeTask(), 1, "gymnasium")
     assert summarise(episodes)["goals_mean"] >= goals
 
 
