@@ -1,6 +1,6 @@
 """Kills the smoke run at random moments, runs the same command again, and checks what it leaves.
 
-    .venv/bin/python scripts/kills.py docs/results/kills.json
+    .venv/bin/python scripts/kills.py docs/results/kills.json [key=value ...]
 
 Each trial must end with the steps of a run that was left alone, and with files that all load.
 """
@@ -27,7 +27,7 @@ def started(folder):
     """The smoke run, once it has made its folder: before that, there is nothing to lose."""
     command = [sys.executable, "-m", "mirage_tl", "run", "smoke", "--out", folder]
     process = subprocess.Popen(
-        [*command, "trainer.enable_progress_bar=false"],
+        [*command, "trainer.enable_progress_bar=false", *sys.argv[2:]],
         stdout=subprocess.DEVNULL,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `&` would ignore it
     )
