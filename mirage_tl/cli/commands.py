@@ -354,12 +354,13 @@ def _scored(options: argparse.Namespace, source: str, device: str = "cpu") -> tu
     from mirage_tl.runs.run import Run
 
     run = Run.open(source, options.trust)
-    is_benchmark = run.config["env"]["class_path"].endswith(".BenchmarkTask")
-    usual = 250 if is_benchmark or getattr(options, "env", None) else 256  # five tasks share 250
+    task = run.config["env"]["class_path"]
+    is_benchmark = task.endswith(".BenchmarkTask") or getattr(options, "env", None)
+    usual = 250 if is_benchmark else 256  # five tasks share 250
     run.config["evaluation"] |= {
         "episodes": usual if options.episodes is None else options.episodes
     }
-    run.device = torch.device(device)
+    run.device = torch.device("cpu" if is_benchmark else device)  # which plays on all cores
     run.require_trust(run.part("task").imports())
     return run, run.agent(), run.part("evaluation")
 

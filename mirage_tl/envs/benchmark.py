@@ -1,5 +1,6 @@
 """A task that is scored by OGBench's protocol, in its own environment and on all cores."""
 
+import gc
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterable
@@ -92,20 +93,19 @@ class BenchmarkTask(GymnasiumTask):
         return super().adopt(data, source)
 
     def play(self, agent: Any, episodes: int, seed: int, progress: bool = False) -> TensorDict:
-        return play_protocol(self.make_gymnasium, agent.act, agent.reset, episodes, seed, progress)
+        return play_protocol(self.make_gymnasium, agent, episodes, seed, progress)
 
 
 def play_protocol(
     make_env: Callable[[], gymnasium.Env],
-    act: Callable[[dict[str, np.ndarray]], np.ndarray],
-    reset: Callable[[], None],
+    agent: Any,
     episodes: int,
     seed: int,
     progress: bool = False,
 ) -> TensorDict:
     """Plays an environment's tasks in turn, if it has several. Success is `info`'s at the end.
 
-    The result does not depend on how many processes share the episodes.
+    An agent on the CPU shares the episodes among forked processes, which changes no result.
 
     Returns:
         For each episode: `goals` (1 for success), `ended_at_goal`, its `task`, its `steps` and its
@@ -115,15 +115,16 @@ def play_protocol(
 
     def play(numbers: range) -> dict[str, Any]:
         envs.extend(make_env() for _ in range(len(numbers) - len(envs)))
-        reset()
-        return _play_batch(envs[: len(numbers)], act, numbers, seed)
+        agent.reset()
+        return _play_batch(envs[: len(numbers)], agent, numbers, seed)
 
     batches = [range(episodes)[n : n + _ENVS_AT_ONCE] for n in range(0, episodes, _ENVS_AT_ONCE)]
     workers = min(torch.get_num_threads(), len(batches))
     with ExitStack() as held:
         held.callback(np.random.set_state, np.random.get_state())
         results: Iterable[dict[str, Any]] = map(play, batches)
-        if workers > 1 and sys.platform == "linux" and not torch.cuda.is_initialized():
+        if workers > 1 and sys.platform == "linux" and agent.device.type == "cpu":
+            gc.collect()  # a forked process would abort on freeing what is left on a GPU
             _jobs.append(play)
             held.callback(_jobs.pop)
             context = multiprocessing.get_context("fork")
@@ -137,7 +138,7 @@ def _play_in_worker(numbers: range) -> dict[str, Any]:
     return _jobs[-1](numbers)
 
 
-def _play_batch(envs: list[Any], act: Any, numbers: range, seed: int) -> dict[str, Any]:
+def _play_batch(envs: list[Any], agent: Any, numbers: range, seed: int) -> dict[str, Any]:
     count = getattr(envs[0].unwrapped, "num_tasks", None)
     tasks, seen = np.array(numbers) % (count or 1) + 1, []
     for env, number, task in zip(envs, numbers, tasks.tolist(), strict=True):
@@ -148,7 +149,9 @@ def _play_batch(envs: list[Any], act: Any, numbers: range, seed: int) -> dict[st
     playing, steps = np.ones(len(envs), bool), np.zeros(len(envs), int)
     success = np.zeros_like(playing)
     while playing.any():
-        actions = act({key: np.array([each[key] for each in seen]) for key in seen[0]})
+        batch = {key: np.array([each[key] for each in seen]) for key in seen[0]}
+        state = batch if "achieved_goal" in batch else batch["observation"]
+        actions = agent.act(state, batch["desired_goal"])
         steps += playing
         for row in np.flatnonzero(playing):
             seen[row], _, terminated, truncated, info = envs[row].step(actions[row])

@@ -93,12 +93,7 @@ def _play_ogbench(
 ) -> TensorDict:
     """OGBench's protocol: its tasks in turn, and an episode ends at its one goal."""
     played = play_protocol(
-        lambda: with_goal(make_reference_env(task)),
-        lambda seen: agent.act(seen["observation"], seen["desired_goal"]),
-        agent.reset,
-        episodes,
-        seed,
-        progress,
+        lambda: with_goal(make_reference_env(task)), agent, episodes, seed, progress
     )
     last = agent.robot.split_state(played.pop("observation"))["observation"]
     return played.exclude("ended_at_goal").set("fallen", agent.robot.has_fallen(last)[:, 0])

@@ -14,7 +14,7 @@ from mirage_tl.errors import InputError
 from mirage_tl.models.encoder import BaseEncoder
 from mirage_tl.models.networks import mlp, with_head
 from mirage_tl.models.slow_features import SlowFeatures
-from mirage_tl.parts.values import Positive, Weight
+from mirage_tl.parts.values import Positive, Weight, Widths
 
 _PAIRS = 20_000  # from which a typical speed is measured
 _SLACK = 0.01  # the mean squared excess of speed over 1 that the multiplier allows
@@ -47,7 +47,7 @@ class TemporalEncoder(BaseEncoder):
 
     steps = 3000
     latent_size = 16
-    hidden = (128, 128, 128)
+    hidden: Widths = (128, 128, 128)
     window = 8
     saturation: Positive = 5.0
     """The steps beyond which spreading pays only logarithmically. A large one flattens the map."""

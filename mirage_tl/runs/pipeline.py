@@ -14,6 +14,7 @@ import torch
 from filelock import FileLock
 from lightning import seed_everything
 
+from mirage_tl.envs.benchmark import BenchmarkTask
 from mirage_tl.errors import InputError
 from mirage_tl.evaluation.diagnosis import forward_errors
 from mirage_tl.evaluation.report import Subject, write_report
@@ -217,7 +218,10 @@ def subject(run: Run, name: str, metrics: dict[str, Any], episodes: Any) -> Subj
 
 
 def _score(run: Run, key: str) -> None:
-    stopwatch, agent, task = Stopwatch(), run.agent(), run.get("task")
+    stopwatch, task = Stopwatch(), run.get("task")
+    if isinstance(task, BenchmarkTask):  # it is scored on all cores, which cannot share a GPU
+        run.device = torch.device("cpu")
+    agent = run.agent()
     seed, backend = seed_for(run.config["seed"], "evaluation"), run.get("task_backend")
     evaluation = run.part("evaluation")
     episodes = evaluation.play(agent, task, seed, backend, run.progress) if task.has_env else None
