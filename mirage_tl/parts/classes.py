@@ -9,7 +9,7 @@ import json
 import re
 from argparse import ArgumentError
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -82,6 +82,18 @@ def _is_word(value: Any) -> bool:
 
 
 def _parse(cls: Any, description: Description, name: str) -> Any:
+    """Parsing is slow, and a run asks for each part many times. A user's classes may change."""
+    if any(foreign_classes(description)):
+        return _parse_afresh(cls, description, name)
+    return _parse_once(cls, json.dumps(description, default=str), name).clone()
+
+
+@lru_cache(maxsize=256)
+def _parse_once(cls: Any, text: str, name: str) -> Any:
+    return _parse_afresh(cls, json.loads(text), name)
+
+
+def _parse_afresh(cls: Any, description: Description, name: str) -> Any:
     parser, known = _parser(cls)
     settings = {key: each for key, each in description.items() if key != "class_path"}
     if unknown := [key for key in settings if key not in known]:
