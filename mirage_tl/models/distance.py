@@ -8,10 +8,11 @@ from tensordict import TensorDict
 from mirage_tl.data.modules import PairData
 from mirage_tl.envs.specs import Specs
 from mirage_tl.models.temporal import TemporalEncoder, speeds
+from mirage_tl.parts.values import Positive
 
 
 class GoalDistance(TemporalEncoder):
-    """Maps goals to points whose distances count steps, so that they go round walls.
+    """Maps goals to points whose distances count steps, as far as `reach`. The graph adds them up.
 
     Its unit is then set to the length of a step in goal space. So the look-ahead and the reward for
     progress mean the same under this metric as under the Euclidean one.
@@ -22,9 +23,16 @@ class GoalDistance(TemporalEncoder):
     steps = 1500
     latent_size = 8
     hidden = (64, 64)
+    reach: Positive = 40.0
+    """The steps beyond which spreading pays nothing. To unroll a whole maze would bend the short
+    distances, which are the ones that a planner and its reward use."""
     when: Literal["never", "explored", "always"] = "never"
     """On which data `metric: auto` is this, and not Euclidean. `explored` is the run's own, whole
     and seen as it is: other data may have gaps, across which no count of steps can be learned."""
+
+    @property
+    def reach_in_steps(self) -> float:
+        return self.reach
 
     def applies(self, specs: Specs, planner_source: str, damage_kind: str, view_size: int) -> bool:
         is_whole = specs.states is None and damage_kind == "none" and not view_size

@@ -88,6 +88,10 @@ class TemporalEncoder(BaseEncoder):
     def datamodule(self, trajectories: TensorDict) -> PairData:
         return super().datamodule(self.features.between_jumps(trajectories))
 
+    @property
+    def reach_in_steps(self) -> Any:
+        return self.reach * self.scale
+
     def encode(self, state: Tensor) -> Tensor:
         inputs = self.features(state) * self.features.slowness.sqrt()  # noise counts least
         return self.scale * self.through_trunk(inputs).float()
@@ -97,7 +101,7 @@ class TemporalEncoder(BaseEncoder):
         excess = (speeds(before, after, batch["offset"]) - 1).relu().square().mean()
         if self.training:
             self.log_multiplier += _MULTIPLIER_RATE * (excess.detach() / _SLACK - 1).clamp(max=2)
-        apart = torch.cdist(*before.chunk(2)).clamp(max=self.reach * self.scale)
+        apart = torch.cdist(*before.chunk(2)).clamp(max=self.reach_in_steps)
         terms = {"excess": excess, "spread": torch.log1p(apart / self.saturation).mean()}
         multiplier = _FIRST_MULTIPLIER * self.log_multiplier.exp()
         loss = self.spread_weight * (multiplier * excess - terms["spread"])

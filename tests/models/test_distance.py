@@ -11,17 +11,23 @@ from mirage_tl.runs.pipeline import Pipeline
 from mirage_tl.runs.run import Run
 
 
-def test_it_goes_round_the_wall_and_keeps_the_unit_of_short_moves(wandering):
-    model = GoalDistance().initialise(trajectories=wandering)
+def test_it_counts_steps_whatever_the_unit_of_each_axis(wandering):
+    """The points move 0.1 m a step in any direction, but y is recorded in decimetres."""
+    units = torch.tensor([1.0, 10.0])
+    data = wandering.copy().set("achieved_goal", wandering["achieved_goal"] * units)
+    model = GoalDistance(steps=500).initialise(trajectories=data)
     trainer = Trainer(max_epochs=1, limit_val_batches=0, barebones=True, accelerator="cpu")
-    trainer.fit(model, model.datamodule(wandering))
-    metric = LearnedDistance(model)
+    trainer.fit(model, model.datamodule(data))
+    metric = LearnedDistance(model.requires_grad_(False))
 
     def between(*goals):
-        return metric.distance(*metric.point(torch.tensor(goals), None))
+        return float(metric.distance(*metric.point(torch.tensor(goals) * units, None)))
 
-    assert between([-4.0, 4], [-4, -4]) > 12  # 8 m through the wall, and about 18 round it
-    assert 0.7 < between([-1.0, 4], [0, 4]) < 1.3
+    metre = between([-1.0, 4], [0, 4])
+    assert between([0.0, 3.5], [0, 4.5]) == pytest.approx(metre, rel=0.2)
+    assert between([4.0, -1], [4, 1]) == pytest.approx(2 * metre, rel=0.2)
+    # The unit is that of goal space, where a metre in a random direction is 6.5 long on average.
+    assert metre == pytest.approx(6.5, rel=0.2)
 
 
 @pytest.mark.parametrize(
