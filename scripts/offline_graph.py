@@ -15,12 +15,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 from filelock import FileLock
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
 
 from mirage_tl.envs.benchmark import BenchmarkTask
 from mirage_tl.models.temporal import TemporalEncoder
+from mirage_tl.runs.regenerate import Regenerate
 
 CONTROLLED = "antmaze-giant-stitch"
 DATASETS = [CONTROLLED, "antmaze-giant-navigate", "antmaze-teleport-navigate"]
@@ -36,6 +38,7 @@ CONTROLS = {
     "no-planner": ["planner.source=none"],
     "scrambled": ["env.class_path=scripts.offline_graph.Scrambled"],
 }
+TRANSITIONS = 1_000_000
 MIRAGE = [sys.executable, "-m", "mirage_tl"]
 
 
@@ -68,7 +71,7 @@ def dataset(row, name, folder):
     if row == "sac-expert":
         return folder / f"{name}-sac.npz"
     if not (path := folder / f"{name}.npz").exists():
-        command = [*MIRAGE, "collect", name, "collect.transitions=1000000", "--out", path]
+        command = [*MIRAGE, "collect", name, f"collect.transitions={TRANSITIONS}", "--out", path]
         subprocess.run(command, check=True)
     if row != "scrambled":
         return path
@@ -84,22 +87,27 @@ def measure(row, seed, datasets):
     data = dataset(row, name, datasets)
     settings = [*CONTROLS[row], "evaluation.episodes=50"] if row in CONTROLS else []
     folder = Path(f"lightning_logs/offline-graph-{row}-seed{seed}")
+    settings += ["trainer.enable_progress_bar=false"]
     command = ["run", name, *settings, "--data", data, "--seed", str(seed), "--out", folder]
     _, status, usage = os.wait4(subprocess.Popen([*MIRAGE, *command]).pid, 0)
     if status:
         sys.exit(f"{row} failed")
+    metrics = json.loads((folder / "metrics.json").read_text())
+    whose = Regenerate(dataset=name, transitions=TRANSITIONS).provenance
+    metrics["data"] = whose.replace("our", "OGBench's SAC") if row == "sac-expert" else whose
     return {
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "threads": os.environ.get("OMP_NUM_THREADS", "all"),
         "processor_seconds": round(usage.ru_utime + usage.ru_stime),
         "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2),
-        "metrics": json.loads((folder / "metrics.json").read_text()),
+        "metrics": metrics,
     }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=[*DATASETS, *CONTROLS])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6])
     parser.add_argument("--datasets", type=Path, default=Path("lightning_logs/datasets"))
     parser.add_argument("--results", type=Path, default=Path("docs/results/offline-graph.json"))
     options = parser.parse_args()
