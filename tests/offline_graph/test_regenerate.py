@@ -23,6 +23,26 @@ def test_the_data_replays_in_the_benchmarks_own_environment(name, tmp_path):
     assert np.linalg.norm(data["qpos"][200, :2] - data["qpos"][0, :2]) > 4
 
 
+@pytest.mark.parametrize(
+    ("name", "theirs"),  # measured on 200 and 50 episodes from OGBench's generate_locomaze.py
+    [
+        ("pointmaze-giant-stitch", {"step": 0.1921, "clipped": 0.276, "way": 11.4, "jumps": 0}),
+        ("pointmaze-teleport-navigate", {"step": 0.1917, "clipped": 0.276, "jumps": 1.18}),
+    ],
+)
+def test_the_data_has_the_statistics_of_the_benchmarks_generator(name, theirs, tmp_path):
+    data = Regenerate(dataset=name, transitions=30_000).arrays(0, tmp_path)
+    xy = data["observations"].reshape(data["terminals"].sum(), -1, 2)
+    steps = np.linalg.norm(np.diff(xy, axis=1), axis=-1)
+    ours = {
+        "step": pytest.approx(steps[steps < 2].mean(), rel=0.01),
+        "clipped": pytest.approx((np.abs(data["actions"]) == 1).mean(), rel=0.03),
+        "way": pytest.approx(np.linalg.norm(xy[:, -1] - xy[:, 0], axis=1).mean(), rel=0.08),
+        "jumps": pytest.approx((steps > 2).sum() / len(xy), rel=0.35),  # there are only about 35
+    }
+    assert theirs == {key: ours[key] for key in theirs}
+
+
 def test_the_expert_takes_the_benchmarks_own_routes():
     env = make_benchmark_env("pointmaze-giant-v0").unwrapped
     routes = protocols.Routes(env)
