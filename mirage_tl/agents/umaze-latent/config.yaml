@@ -117,7 +117,7 @@ distance:
   backbone: null
   window: 8
   saturation: 5.0
-  reach: 2.0
+  reach: 40.0
   spread_weight: 1.0
   contrastive_weight: 0.0
   when: never
