@@ -82,18 +82,6 @@ def _is_word(value: Any) -> bool:
 
 
 def _parse(cls: Any, description: Description, name: str) -> Any:
-    """Parsing is slow, and a run asks for each part many times. A user's classes may change."""
-    if any(foreign_classes(description)):
-        return _parse_afresh(cls, description, name)
-    return _parse_once(cls, json.dumps(description, default=str), name).clone()
-
-
-@lru_cache(maxsize=256)
-def _parse_once(cls: Any, text: str, name: str) -> Any:
-    return _parse_afresh(cls, json.loads(text), name)
-
-
-def _parse_afresh(cls: Any, description: Description, name: str) -> Any:
     parser, known = _parser(cls)
     settings = {key: each for key, each in description.items() if key != "class_path"}
     if unknown := [key for key in settings if key not in known]:
@@ -106,9 +94,17 @@ def _parse_afresh(cls: Any, description: Description, name: str) -> Any:
         record = validated(plain_settings(cls), settings, f"{name}.")
         settings |= record.model_dump(mode="json", exclude_unset=True, warnings=False)
     try:
-        return parser.parse_object(with_init_args(settings))
+        if any(foreign_classes(description)):  # these may be defined anew, as in a notebook
+            return parser.parse_object(with_init_args(settings))
+        return _parse_once(cls, json.dumps(settings, default=str)).clone()
     except ArgumentError as error:
         raise InputError(f"{name}: {error}") from None
+
+
+@lru_cache(maxsize=256)
+def _parse_once(cls: Any, settings: str) -> Any:
+    """Parsing is slow, and a run asks for each part many times."""
+    return _parser(cls)[0].parse_object(with_init_args(json.loads(settings)))
 
 
 def completed(description: Description, base: type, name: str) -> Description:
