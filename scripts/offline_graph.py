@@ -4,7 +4,8 @@
 
 It collects each dataset once, and adds each run to docs/results/offline-graph.json as it finishes.
 It skips the runs that are there. Run it from the repository's root. The row `sac-expert` needs
-antmaze-giant-stitch-sac.npz among the datasets, made with the expert of OGBench's SAC script.
+sac-actor.npz among the datasets: the kernel and bias of each of the three layers, in order, that
+give the mean action of the ant that OGBench's main_sac.py trains.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
 
 from mirage_tl.envs.benchmark import BenchmarkTask
+from mirage_tl.files import file_digest
 from mirage_tl.models.temporal import TemporalEncoder
 from mirage_tl.runs.regenerate import Regenerate
 
@@ -67,9 +69,27 @@ class Scrambled(BenchmarkTask):
         )
 
 
+class WithSacExpert(Regenerate):
+    def contents(self):
+        return file_digest(Path(self.expert))
+
+    def _ant(self):
+        w0, b0, w1, b1, w2, b2 = map(torch.from_numpy, np.load(self.expert).values())
+        gelu = torch.nn.GELU(approximate="tanh")
+
+        def act(observation, direction):
+            inputs = torch.from_numpy(np.hstack([observation[:, 2:], direction])).float()
+            return (gelu(gelu(inputs @ w0 + b0) @ w1 + b1) @ w2 + b2).tanh().numpy()
+
+        return act
+
+
 def dataset(row, name, folder):
     if row == "sac-expert":
-        return folder / f"{name}-sac.npz"
+        if not (path := folder / f"{name}-sac.npz").exists():
+            stage = WithSacExpert(dataset=name, expert=str(folder / "sac-actor.npz"))
+            np.savez(path, **stage.arrays(0, folder))
+        return path
     if not (path := folder / f"{name}.npz").exists():
         command = [*MIRAGE, "collect", name, f"collect.transitions={TRANSITIONS}", "--out", path]
         subprocess.run(command, check=True)
