@@ -40,6 +40,11 @@ def test_short_episodes_are_stitched_into_routes_across_the_maze(learned):
     assert "true positions" in page
 
 
+def test_the_shipped_agent_crosses_the_giant_maze(capsys):
+    assert main(["eval", "antmaze-giant-stitch", "--episodes", "2", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["success_by_task"] == [1, 1]
+
+
 def test_a_step_has_about_unit_length(learned):
     encoder, data = Run.open(learned).get("encoder"), mirage_tl.load_dataset(learned)
     assert "achieved_goal" not in data
