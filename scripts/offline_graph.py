@@ -127,7 +127,7 @@ def measure(row, seed, datasets):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=[*DATASETS, *CONTROLS])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[5, 6, 7])
     parser.add_argument("--datasets", type=Path, default=Path("lightning_logs/datasets"))
     parser.add_argument("--results", type=Path, default=Path("docs/results/offline-graph.json"))
     options = parser.parse_args()

@@ -176,7 +176,7 @@ def test_fit_starts_from_a_preset_and_leaves_an_agent(capsys):
     ("preset", "override", "message"),
     [
         ("l3p-pointmaze", "planner.source=graph", "needs planner.source=landmarks or none"),
-        ("l3p-pointmaze", "planner.mode=threshold", "no threshold mode"),
+        ("l3p-pointmaze", "planner.mode=threshold", "mode is commit or lookahead"),
         ("landmarks", f"data={STORED}", "learns online"),
         ("l3p-pointmaze", "l3p.landmarks=250", "at most 256"),
         ("l3p-pointmaze", "l3p.buffer=100", "buffer must hold"),

@@ -5,7 +5,7 @@ dataset: {position: []}
 encoder: {class_path: mirage_tl.models.temporal.TemporalEncoder}
 graph: {class_path: mirage_tl.graph.temporal.TemporalGraphBuilder}
 imagination: {forward: false, inverse: false}
-planner: {lookahead: 12, bridge: none}
+planner: {mode: radius, lookahead: 12, bridge: none}
 feedback: {when: never}
 policy: {class_path: mirage_tl.models.directional.DirectionalPolicy}
 evaluation: {episodes: 250}

@@ -32,10 +32,10 @@ from mirage_tl.transforms.imagined_routes import ForwardRoutes, InverseRoutes, P
 from mirage_tl.transforms.landmarks import Search
 from mirage_tl.transforms.monitor import StallTest
 from mirage_tl.transforms.planner import Planner
-from mirage_tl.transforms.rules import Commit, Rule, Threshold
+from mirage_tl.transforms.rules import Commit, Radius, Rule, Threshold
 from mirage_tl.transforms.view import View
 
-_RULES: dict[str, type[Rule]] = {"lookahead": Rule, "threshold": Threshold, "commit": Commit}
+_RULES: dict[str, type[Rule]] = {"lookahead": Rule, "radius": Radius, "threshold": Threshold, "commit": Commit}
 
 
 class Imagination(Stage):
@@ -116,10 +116,10 @@ class Planning(Stage):
     source: Auto[Literal["graph", "forward", "inverse", "landmarks", "motion", "none"]] = AUTO
     """Subgoals come from the learned graph with both world models or with one of them, from L3P's
     landmarks, from motion planning on the true maze, or from nowhere. `auto` follows `method`."""
-    mode: Literal["auto", "lookahead", "threshold", "commit"] | Rule = AUTO
-    """Choose a subgoal at every step, hold it until it is reached (Algorithm 1), hold it for the
-    steps that it should take and then bar it (L3P), or follow a rule of your own. `auto` is
-    `commit` for landmarks, and else `lookahead`."""
+    mode: Literal["auto", "lookahead", "radius", "threshold", "commit"] | Rule = AUTO
+    """Choose a subgoal at every step, measured along the route or in a straight line; hold it until
+    it is reached (Algorithm 1); hold it for the steps that it should take and then bar it (L3P); or
+    follow a rule of your own. `auto` is `commit` for landmarks, and else `lookahead`."""
     lookahead: Auto[Positive] = AUTO
     """The distance along the route to the subgoal. `auto` is 1.75 m, or else 1.75 typical edges."""
     threshold: Positive = 0.25
@@ -150,7 +150,7 @@ class Planning(Stage):
 
     def check(self, task_layout: Any) -> None:
         if self.source == "landmarks" and self.mode not in ("commit", "lookahead"):
-            raise InputError("landmarks have no threshold mode: choose commit or lookahead")
+            raise InputError("with landmarks, planner.mode is commit or lookahead")
         if self.source == "motion" and task_layout is None:
             raise InputError("planner.source=motion needs a maze")
 

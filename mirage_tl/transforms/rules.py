@@ -47,6 +47,19 @@ class Rule(Part):
         return {"node": node, "aims_at_goal": node == where.target}
 
 
+class Radius(Rule):
+    """At every step, aims at the path's first node that is `lookahead` away in a straight line.
+
+    Where data is sparse a path may double back, and a node far along it may lie beside the robot.
+    """
+
+    def aims(self, next_hop: Tensor, points: Tensor, metric: Metric) -> Tensor:
+        away = torch.stack([metric.distance(point, points) for point in points])  # [start, node]
+        start = torch.arange(len(points), device=points.device)
+        # Along a path, these lengths add up to the distance from its start.
+        return look_ahead(next_hop, lambda a, b: away[start, b] - away[start, a], self.lookahead)
+
+
 class Threshold(Rule):
     """Algorithm 1: the path's next node is held until the latent comes within δ of it.
 

@@ -14,7 +14,7 @@ from mirage_tl.graph.metric import LatentDistance, Metric
 from mirage_tl.graph.unconfirmed import with_tolls, without_tolls
 from mirage_tl.transforms import Planner
 from mirage_tl.transforms.imagined_routes import InverseRoutes, PolicyRoutes
-from mirage_tl.transforms.rules import Commit, Rule, Threshold
+from mirage_tl.transforms.rules import Commit, Radius, Rule, Threshold
 
 
 class PositionEncoder:
@@ -254,6 +254,16 @@ def test_a_users_rule_chooses_the_subgoal():
 
 def test_a_users_metric_measures_the_look_ahead():
     assert reset(line_planner(Rule(lookahead=2), metric=Stretched(factor=0.5)), [0], [9]) == [4]
+
+
+def test_a_radius_looks_past_a_path_that_doubles_back():
+    graph = line_graph()
+    graph.x = graph.state_x = graph.pos = torch.tensor([0.0, -1, 0.1, 1, 2.5, 4, 5, 6, 7, 8])[:, None]
+    along, straight = (
+        Planner(PositionEncoder(), graph, rule=rule(lookahead=2)) for rule in (Rule, Radius)
+    )
+    assert reset(along, [0], [8]) == pytest.approx([0.1])
+    assert reset(straight, [0, 4, 7, 2.5], [8, 8, 8.2, 0]) == pytest.approx([2.5, 6, 8.2, 0.1])
 
 
 class Doubling:
