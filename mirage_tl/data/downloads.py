@@ -71,7 +71,7 @@ def _fetch(name: str) -> Path:
 
 def _download_ogbench(name: str, path: Path) -> None:
     if find_spec("ogbench") is None:
-        raise InputError("that needs OGBench: pip install ogbench")
+        raise InputError("that needs OGBench: pip install --no-deps ogbench")
     import ogbench
 
     path.unlink(missing_ok=True)  # OGBench keeps what it got before a connection closed

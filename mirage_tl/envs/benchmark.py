@@ -36,7 +36,7 @@ def make_benchmark_env(name: str, **options: Any) -> gymnasium.Env:
             mend_joint_access()
         env = gymnasium.make(name, **options)
     except (gymnasium.error.Error, ImportError) as error:
-        hint = "" if find_spec("ogbench") else ". For OGBench's, pip install ogbench"
+        hint = "" if find_spec("ogbench") else ". For OGBench's, pip install --no-deps ogbench"
         raise InputError(f"{name}: {error}{hint}") from None
     if type(env.unwrapped).__module__.startswith("ogbench.locomaze"):
         Path(env.unwrapped.fullpath).unlink()  # type: ignore[attr-defined]  # it leaves this behind

@@ -73,7 +73,7 @@ def _is_ogbench(task: MazeTask) -> bool:
 
 def _make_ogbench_env(task: MazeTask) -> gymnasium.Env:
     if find_spec("ogbench") is None:
-        raise InputError("this reference environment is OGBench's: pip install ogbench")
+        raise InputError("this reference environment is OGBench's: pip install --no-deps ogbench")
     name = f"{_OGBENCH_ENVS[str(task.robot)]}-{str(task.maze).removeprefix(OGBENCH)}"
     return make_benchmark_env(f"{name}-v0", max_episode_steps=task.episode_steps)
 
