@@ -29,7 +29,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # they are about Lightning
 
 
-def __getattr__(name: str) -> "Any":
+def __getattr__(name: str) -> Any:
     """Imports on first use, so that the command line answers without waiting for torch."""
     if name == "transforms":
         return import_module("mirage_tl.transforms")

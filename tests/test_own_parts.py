@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pytest
@@ -18,8 +19,12 @@ from mirage_tl.errors import InputError
 from mirage_tl.maze.task import MazeTask
 from mirage_tl.models.encoder import Encoder
 from mirage_tl.models.ppo import PPO
+from mirage_tl.parts.base import Stage
 from mirage_tl.runs.config import load_config
 from mirage_tl.runs.run import Run
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
 
 TESTS = Path(__file__).parent
 QUIET = ["trainer.enable_progress_bar=false", "evaluation.episodes=4"]
@@ -332,3 +337,18 @@ def test_a_stored_config_reads_no_environment_variable(run_copy, monkeypatch):
     path.write_text(path.read_text().replace("maze: umaze", "maze: ${oc.env:SECRET}"))
     with pytest.raises(InputError, match=r"oc\.env:SECRET"):
         mirage_tl.load(run_copy)
+
+
+def test_a_part_may_name_types_that_only_a_type_checker_imports():
+    class Annotated(Stage):
+        size: int = 3
+        last: Data
+
+        def __init__(self, first: Data | None = None, **settings):
+            super().__init__(**settings)
+
+        def build(self, graph: Data, seed: int = 0) -> Data:
+            return graph
+
+    assert Annotated().needs() == {"graph": True, "seed": False}
+    assert Annotated().size == 3

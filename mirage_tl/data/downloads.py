@@ -93,6 +93,6 @@ def _is_whole_minari(path: Path) -> bool:
             episodes = range(metadata["total_episodes"])
             return all(any((path / "data" / str(each)).glob("part-*")) for each in episodes)
         h5py.File(path / "data/main_data.hdf5").close()  # its header records its length
-    except (OSError, ValueError, LookupError, TypeError):
+    except OSError, ValueError, LookupError, TypeError:
         return False
     return True

@@ -199,7 +199,7 @@ def _table(name: str, values: Any, any_shape: bool = False) -> np.ndarray:
     """[rows, width] finite numbers, or rows of `any_shape`. One number a row is a column."""
     try:
         table = _array(values)
-    except (ValueError, TypeError, RuntimeError):
+    except ValueError, TypeError, RuntimeError:
         raise InputError(f"{name} must be rows of numbers, all of one shape") from None
     if table.dtype.kind not in "biuf":
         raise InputError(f"{name} must be real numbers, not {table.dtype}")

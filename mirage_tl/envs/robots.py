@@ -46,7 +46,7 @@ class Robot(Part):
     velocity: ClassVar[Any] = slice(0)  # of the position, within an observation
     reference_env: ClassVar[str | None] = None  # the Gymnasium-Robotics id with this body
 
-    def model(self) -> "mujoco.MjSpec":
+    def model(self) -> mujoco.MjSpec:
         """The body, with no walls. Its `qpos` starts with x and y."""
         raise InputError("this robot is known from data alone: env.robot has no model to run")
 

@@ -62,7 +62,7 @@ class Maze:
     @classmethod
     def of(
         cls, layout: str | tuple[str, ...], cell: float = CELL_SIZE, thickness: float | None = None
-    ) -> "Maze":
+    ) -> Maze:
         """The maze with this name or these rows. By default its walls fill their cells."""
         if not isinstance(layout, str):
             return cls(tuple(layout), cell, thickness or cell)

@@ -106,7 +106,7 @@ def read_layout(path: Path) -> tuple[str, ...]:
     is_array = path.suffix.lower() == ".npy"
     try:
         grid = np.load(path, mmap_mode="r") if is_array else path.read_text(encoding="utf-8-sig")
-    except (ValueError, EOFError):
+    except ValueError, EOFError:
         raise InputError("a maze file must be text in UTF-8, or a .npy array of numbers") from None
     return rows_of(grid) if is_array else parse_layout(grid)
 
@@ -181,7 +181,7 @@ def _mark(cell: Any) -> str:
         return "a list"
     try:
         return f"{float(cell):g}"  # 1.0, "1.000e+00" and true are 1 too
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return str(cell)
 
 

@@ -112,7 +112,7 @@ class MultiStepModel(Model):
             own.data = torch.empty_like(state_dict[name], device=own.device)
         return super().load_state_dict(state_dict, *args, **kwargs)
 
-    def datamodule(self, trajectories: TensorDict, graph: Data) -> "StrideData":
+    def datamodule(self, trajectories: TensorDict, graph: Data) -> StrideData:
         self.initialise(trajectories=trajectories, graph=graph)
         sizes = self.length, self.members, self.batch_size
         return StrideData(trajectories, graph, *sizes, batches=self.steps)

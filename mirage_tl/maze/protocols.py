@@ -44,7 +44,7 @@ class Protocol:
     noise: float  # the standard deviation that is added to the expert's actions
 
     @classmethod
-    def named(cls, name: str) -> "Protocol":
+    def named(cls, name: str) -> Protocol:
         """The protocol of a dataset such as `pointmaze-giant-stitch`."""
         if not (match := _NAME.fullmatch(name)):
             raise InputError(

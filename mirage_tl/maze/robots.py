@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import mujoco
 
 
-def _read(path: Any) -> "mujoco.MjSpec":
+def _read(path: Any) -> mujoco.MjSpec:
     from mirage_tl.envs.mjcf import read_mjcf
 
     return read_mjcf(path)
@@ -35,10 +35,10 @@ class MJCFRobot(Robot):
         super().__post_init__()
         self.copy = None
 
-    def model(self) -> "mujoco.MjSpec":
+    def model(self) -> mujoco.MjSpec:
         return self.file_model()
 
-    def file_model(self) -> "mujoco.MjSpec":
+    def file_model(self) -> mujoco.MjSpec:
         """The model as it is in the file, whatever a subclass's `model` makes of it."""
         return _read(self.copy or self.mjcf)
 
@@ -68,7 +68,7 @@ class Ant(Robot):
     step_seconds = 0.05
     velocity = slice(13, 15)
 
-    def model(self) -> "mujoco.MjSpec":
+    def model(self) -> mujoco.MjSpec:
         return _read(files("gymnasium") / "envs/mujoco/assets/ant.xml")
 
     def has_fallen(self, observation: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ class OGBenchAnt(Ant):
     reset_noise = 0.1
     step_seconds = 0.1
 
-    def model(self) -> "mujoco.MjSpec":
+    def model(self) -> mujoco.MjSpec:
         spec = super().model()
         spec.option.timestep = 0.02
         for motor in spec.actuators:
@@ -161,7 +161,7 @@ class Point(Robot):
     velocity = slice(2, 4)
     wall_height = 0.4
 
-    def model(self) -> "mujoco.MjSpec":
+    def model(self) -> mujoco.MjSpec:
         # Found without importing the package, which prints a notice about other environments.
         package = distribution("gymnasium-robotics")
         return _read(package.locate_file("gymnasium_robotics/envs/assets/point/point.xml"))
@@ -187,7 +187,7 @@ class OGBenchPoint(Robot):
     step_seconds = 0.1
     stride: ClassVar[float] = 0.2  # metres, for an action of 1
 
-    def model(self) -> "mujoco.MjSpec":
+    def model(self) -> mujoco.MjSpec:
         import mujoco
 
         return mujoco.MjSpec.from_string("""

@@ -1,6 +1,7 @@
 """A part is made from its settings alone. Its methods then ask for their inputs by name."""
 
 import inspect
+from annotationlib import Format, get_annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cache
@@ -34,7 +35,8 @@ class Part:
         super().__init_subclass__()
         own, inherited = vars(cls), getattr(cls, "__dataclass_fields__", {})
         # `steps = 5` changes an inherited default. A type with no value, as of a buffer, is none.
-        types = {name: field.type for name, field in inherited.items()} | cls.__annotations__
+        types = {name: field.type for name, field in inherited.items()}
+        types |= get_annotations(cls, format=Format.FORWARDREF)
         cls.__annotations__ = {name: hint for name, hint in types.items() if name in own}
         cls._has_own_init = "__init__" in own or getattr(cls, "_has_own_init", False)  # type: ignore[attr-defined]
         dataclass(cls, kw_only=True, eq=False, repr=False, init=not cls._has_own_init)  # type: ignore[attr-defined, call-overload]
@@ -42,7 +44,7 @@ class Part:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
         super(Part, self).__init__()  # that of `nn.Module`, which must precede any attribute
-        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        names = list(_signature(cls.__init__).parameters)[1:]
         vars(self).update(arguments=dict(zip(names, args, strict=False)) | kwargs, resolved={})
         return self
 
@@ -110,11 +112,16 @@ class Stage(Part):
         return True
 
 
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations may name types that are imported only for a type checker."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 def parameters(function: Callable[..., Any]) -> dict[str, bool]:
     """A function's named parameters, and whether each is required."""
     return {
         name: each.default is each.empty
-        for name, each in inspect.signature(function).parameters.items()
+        for name, each in _signature(function).parameters.items()
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     }
 

@@ -57,10 +57,7 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-RecordT = TypeVar("RecordT", bound=BaseModel)
-
-
-def validated(record: type[RecordT], values: Any, prefix: str = "") -> RecordT:
+def validated[R: BaseModel](record: type[R], values: Any, prefix: str = "") -> R:
     """The record with these values, or an `InputError` that names each faulty key."""
     try:
         return record.model_validate(values)

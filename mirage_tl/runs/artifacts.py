@@ -43,7 +43,7 @@ class Artifact:
             torch.save(vars(self), file)
 
     @classmethod
-    def load(cls, path: Path, kind: str) -> "Artifact":
+    def load(cls, path: Path, kind: str) -> Artifact:
         if not path.is_file():
             raise InputError(f"{path}: no such file")
         stored = load_tensors(path)
@@ -68,7 +68,7 @@ def load_tensors(path: Path) -> Any:
     """What `torch.save` wrote, if that is tensors and plain values. It runs no code."""
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError):
+    except pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError:
         raise InputError(f"{path} is damaged, or is not a file that mirage-tl wrote") from None
 
 

@@ -35,7 +35,12 @@ from mirage_tl.transforms.planner import Planner
 from mirage_tl.transforms.rules import Commit, Radius, Rule, Threshold
 from mirage_tl.transforms.view import View
 
-_RULES: dict[str, type[Rule]] = {"lookahead": Rule, "radius": Radius, "threshold": Threshold, "commit": Commit}
+_RULES: dict[str, type[Rule]] = {
+    "lookahead": Rule,
+    "radius": Radius,
+    "threshold": Threshold,
+    "commit": Commit,
+}
 
 
 class Imagination(Stage):

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning import Fabric
@@ -19,8 +19,6 @@ from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor, distributed
 
 from mirage_tl.errors import MirageError
-
-T = TypeVar("T")
 
 _TIMEOUT = timedelta(days=14)  # the others wait while the first collects, builds or scores
 
@@ -82,7 +80,7 @@ def count() -> int:
     return distributed.get_world_size() if distributed.is_initialized() else 1
 
 
-def on_first(job: Callable[[], T], share: bool = True) -> T:
+def on_first[T](job: Callable[[], T], share: bool = True) -> T:
     """The first process does the job, while the others wait for its result, or else for None.
 
     If it raises one of our errors, they leave quietly, so that the error is reported once.
@@ -95,7 +93,7 @@ def on_first(job: Callable[[], T], share: bool = True) -> T:
         if number() == 0:
             own = job()
             results = [True, own if share else None]
-    except (MirageError, OSError):
+    except MirageError, OSError:
         distributed.broadcast_object_list(results)
         raise
     distributed.broadcast_object_list(results)

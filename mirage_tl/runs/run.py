@@ -33,7 +33,7 @@ class Run(Inputs):
     """A config and a folder, which together give each part its inputs."""
 
     @staticmethod
-    def open(source: str | Path, trust: bool | Collection[str] = False) -> "Run":
+    def open(source: str | Path, trust: bool | Collection[str] = False) -> Run:
         """The run in a folder, or the shipped agent of that name."""
         shipped = {config.parent.name: config.parent for config in SHIPPED.glob("*/config.yaml")}
         folder = Path(source).expanduser()

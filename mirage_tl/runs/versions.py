@@ -51,7 +51,7 @@ def code_version(description: Any) -> list[Any]:
 def _source(cls: type) -> str:
     try:
         return file_digest(Path(inspect.getfile(cls)))
-    except (OSError, TypeError):  # a notebook's class has no file
+    except OSError, TypeError:  # a notebook's class has no file
         codes = [each.__code__ for each in vars(cls).values() if inspect.isfunction(each)]
         constants = [[c for c in each.co_consts if not inspect.iscode(c)] for each in codes]
         return digest([[each.co_code.hex(), each.co_names] for each in codes] + [repr(constants)])

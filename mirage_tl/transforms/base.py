@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Self, TypeAlias
+from typing import Self
 
 import torch
 from tensordict import TensorDictBase
@@ -14,7 +14,7 @@ from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError
 
 Values = dict[str, Tensor]
-Inputs: TypeAlias = TensorDictBase | Values
+type Inputs = TensorDictBase | Values
 
 
 class Observer(Transform):

@@ -34,7 +34,7 @@ class View(Stage):
         self._position_size, self._seed = specs.goal[0], seed
         return self
 
-    def sensor(self, purpose: str) -> "Sensor":
+    def sensor(self, purpose: str) -> Sensor:
         """One whose noise is independent of that for other purposes."""
         return Sensor(self, self._position_size, seed_for(self._seed, f"view of the {purpose}"))
 

@@ -62,7 +62,7 @@ def test_a_module_trains_with_a_users_optimiser_and_scheduler(tiny_run, cls):
     module.configure_optimizers = configure_optimizers
     (optimiser,) = fitted(module, data).optimizers
     assert optimiser.param_groups[0]["lr"] == pytest.approx(0.001)
-    assert not all(map(torch.equal, before, trainable(module)))
+    assert not all(map(torch.equal, before, trainable(module), strict=True))
 
 
 @pytest.mark.parametrize("cls", SUPERVISED)

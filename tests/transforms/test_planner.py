@@ -258,12 +258,13 @@ def test_a_users_metric_measures_the_look_ahead():
 
 def test_a_radius_looks_past_a_path_that_doubles_back():
     graph = line_graph()
-    graph.x = graph.state_x = graph.pos = torch.tensor([0.0, -1, 0.1, 1, 2.5, 4, 5, 6, 7, 8])[:, None]
+    places = torch.tensor([0.0, -1, 0.1, 1, 2.5, 4, 5, 6, 7, 8])
+    graph.x = graph.state_x = graph.pos = places[:, None]
     along, straight = (
         Planner(PositionEncoder(), graph, rule=rule(lookahead=2)) for rule in (Rule, Radius)
     )
-    assert reset(along, [0], [8]) == pytest.approx([0.1])
-    assert reset(straight, [0, 4, 7, 2.5], [8, 8, 8.2, 0]) == pytest.approx([2.5, 6, 8.2, 0.1])
+    assert reset(along, [0], [8]) == [0.1]
+    assert reset(straight, [0, 4, 7, 2.5], [8, 8, 8.2, 0]) == [2.5, 6, 8.2, 0.1]
 
 
 class Doubling:
