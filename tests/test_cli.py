@@ -36,6 +36,7 @@ def logged(folder, name):
     return [event.value for event in EventAccumulator(str(folder)).Reload().Scalars(name)]
 
 
+@pytest.mark.slow
 def test_the_smoke_preset_runs_every_stage():
     command = [sys.executable, "-m", "mirage_tl", "run", "smoke"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -68,6 +69,7 @@ def test_a_seed_fixes_the_result(tiny_run, tiny_command):
     assert not set(fingerprints("other").values()) & set(fingerprints(tiny_run).values())
 
 
+@pytest.mark.slow
 def test_a_run_in_mixed_precision_finishes_with_nearly_the_same_explorer(tiny_run, tiny_command):
     assert main([*tiny_command, "--trainer.precision", "bf16-mixed", "--out", "mixed"]) == 0
     exact, mixed = (Run.open(run).get("explorer").state_dict() for run in (tiny_run, "mixed"))
@@ -297,6 +299,7 @@ def test_fit_takes_a_lone_dataset_and_flags_beat_the_checkpoint(tiny_run):
     assert main(later) == 0
 
 
+@pytest.mark.slow
 def test_fit_runs_on_two_processes(tiny_run):
     arguments = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.strategy=ddp"]
     arguments += [f"--model.{each}" for each in ("batch_size=32", "steps=256", "num_envs=4")]

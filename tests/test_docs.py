@@ -42,6 +42,7 @@ def smaller_smoke(tiny_command, monkeypatch):
     monkeypatch.setitem(PRESETS, "smoke", Path("smaller.yaml"))
 
 
+@pytest.mark.slow
 def test_command_examples(smaller_smoke):
     for folder in ("configs", "examples"):
         Path(folder).symlink_to(ROOT / folder)

@@ -6,6 +6,8 @@ import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
+
 import mirage_tl
 
 PACKAGE = Path(mirage_tl.__file__).parent
@@ -57,6 +59,7 @@ def test_at_most_six_modules_lie_beside_the_folders():
     assert len(list(PACKAGE.glob("*.py"))) <= 6
 
 
+@pytest.mark.slow
 def test_acting_and_offline_training_need_no_simulator(tiny_run, tiny_command):
     settings = [each for each in tiny_command[2:] if not each.startswith("policy.")]
     script = f"""

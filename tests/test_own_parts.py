@@ -230,7 +230,7 @@ def test_fit_trains_a_users_module_on_a_users_task(stage, model, expected, capsy
     )
 
 
-@pytest.mark.parametrize("policy", ["own", "ppo"])
+@pytest.mark.parametrize("policy", ["own", pytest.param("ppo", marks=pytest.mark.slow)])
 def test_a_whole_state_as_the_goal_is_learned(own, policy):
     ppo = {"steps": 60_000, "num_envs": 64, "batch_size": 256, "hidden": [32]}
     parts = {"env": own.WideTask(), "policy": ppo}

@@ -41,6 +41,7 @@ def test_an_environment_without_goals_is_refused():
         mirage_tl.make_env(robot={"gymnasium": "Pendulum-v1"})
 
 
+@pytest.mark.slow
 def test_the_point_mass_learns_its_maze_online_and_then_from_that_data_alone():
     common = [
         "smoke",

@@ -47,6 +47,7 @@ def test_a_label_stays_text_in_the_table_and_the_picture():
     assert Results.model_validate_json(results.to_json()) == results
 
 
+@pytest.mark.slow
 def test_a_sweep_shares_stages_resumes_and_matches_lone_runs(
     tiny_command, tiny_run, monkeypatch, capsys
 ):

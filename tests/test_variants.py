@@ -55,7 +55,7 @@ def check_act_repeats_the_environments_commands(agent):
         np.testing.assert_allclose(agent.act(seen), env.transform.inv(state)["action"], atol=1e-5)
 
 
-@pytest.mark.parametrize("recipe", ["tuned", "paper-scaled"])
+@pytest.mark.parametrize("recipe", ["tuned", pytest.param("paper-scaled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("row", ROWS)
 def test_each_row_trains_and_sees_what_its_name_says(train, row, recipe):
     agent = mirage_tl.load(folder := train(row, f"recipe={recipe}"))
@@ -133,6 +133,7 @@ def test_fit_and_validate_take_an_end_to_end_policy(train):
         "env.wall_thickness=0.3",
     ],
 )
+@pytest.mark.slow
 def test_each_control_and_ablation_trains(train, override):
     check_act_repeats_the_environments_commands(mirage_tl.load(train("smoke", override)))
 

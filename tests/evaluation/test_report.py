@@ -77,6 +77,7 @@ def test_each_failure_has_its_first_cause():
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("EGL_mesa"), reason="needs Mesa's EGL")
+@pytest.mark.slow
 def test_a_video_shows_the_goal_and_the_subgoal_without_a_display(tiny_run, monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     command = [sys.executable, "-m", "mirage_tl", "eval", tiny_run, "--episodes", "1", "--video"]

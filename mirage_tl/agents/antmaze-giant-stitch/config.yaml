@@ -173,7 +173,7 @@ bridging:
 planner:
   class_path: mirage_tl.runs.planning.Planning
   source: auto
-  mode: auto
+  mode: radius
   lookahead: 12.0
   threshold: 0.25
   bridge: none
