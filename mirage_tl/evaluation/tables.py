@@ -70,8 +70,9 @@ def learning_curve(logs: Path) -> Curve:
     quantity, tags = found[0]
     steps, goals = ([event.value for event in events.Scalars(tag)] for tag in tags)
     points = np.array(sorted(dict(zip(steps, goals, strict=True)).items()))
-    means = (part.mean(0) for part in np.array_split(points, min(_CURVE_POINTS, len(points))))
-    return Curve(quantity, [(round(step), round(float(value), 3)) for step, value in means])
+    parts = np.array_split(points, min(_CURVE_POINTS, len(points)))
+    means = ((float(part[:, 0].mean()), float(part[:, 1].mean())) for part in parts)
+    return Curve(quantity, [(round(step), round(value, 3)) for step, value in means])
 
 
 def interval(row: Row) -> tuple[float, float]:
