@@ -18,6 +18,7 @@ PUCK = Path(__file__).parent.parent / "examples/puck.xml"
 POINT_MAZE = "gymnasium_robotics:PointMaze_UMaze-v3"
 
 
+@pytest.mark.slow
 def test_a_gymnasium_goal_environment_goes_through_every_stage(tiny_command, capsys):
     robot = f"env.robot={{gymnasium: '{POINT_MAZE}', cell_size: 1}}"
     small = [

@@ -13,6 +13,8 @@ import torch
 from mirage_tl.cli import main
 from mirage_tl.runs.run import Run
 
+pytestmark = pytest.mark.slow
+
 TWO = ["trainer.accelerator=cpu", "trainer.devices=2", "trainer.strategy=ddp"]
 OFFLINE = ["policy=mirage_tl.models.offline.OfflinePolicy", "policy.steps=3"]
 L3P = ["l3p.steps=480", "l3p.num_envs=4", "l3p.episode_steps=20", "l3p.batch_size=16"]

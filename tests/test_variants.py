@@ -83,6 +83,7 @@ def test_an_agent_that_sees_contact_forces_needs_the_105_values(train):
         agent.act(observation | {"observation": observation["observation"][:27]})
 
 
+@pytest.mark.slow
 def test_the_remedies_compose_with_end_to_end_training(train):
     remedies = ["novelty_bonus=0.1", "curriculum_share=0.5", "asymmetric_critic=true"]
     options = [f"policy.{each}" for each in (*remedies, "end_to_end=true", "refresh_every=1")]

@@ -167,6 +167,7 @@ def test_a_thin_wall_stops_the_ant_inside_the_walls_cell():
 
 
 @pytest.mark.parametrize("robot", ["point", "ogbench-ant"])
+@pytest.mark.slow
 def test_warp_steps_the_other_robots_as_c_mujoco_does(robot):
     exact, warp = (make_env(num_envs=8, robot=robot, backend=b, seed=0) for b in ("mujoco", "warp"))
     exact.reset(), warp.reset()
