@@ -17,7 +17,7 @@ from mirage_tl.graph.paths import shortest_paths
 from mirage_tl.transforms.base import Inputs, Observer, Values
 from mirage_tl.transforms.imagined_routes import ImaginedRoutes
 from mirage_tl.transforms.monitor import ExecutionMonitor, StallTest
-from mirage_tl.transforms.rules import Location, Radius, Rule
+from mirage_tl.transforms.rules import Location, Rule
 
 _BRIDGE_REACH = 3.0  # a bridge is one line of nodes, which stands for the whole width of its gap
 
@@ -67,7 +67,7 @@ class Planner(Observer):
         self.monitor = stall and ExecutionMonitor(graph, tables, self.metric, self.rule, stall)
         self._connected = bool(cost.isfinite().all())
         self.imagined_routes = imagine() if imagine and not self._connected else None
-        has_no_memory = type(self.rule) in (Rule, Radius)
+        has_no_memory = type(self.rule).choose is Rule.choose  # only `choose` can keep any
         self.is_pure = has_no_memory and self._connected and not (sensor or stall)
         buffers = {
             "x": graph.x,
