@@ -170,10 +170,8 @@ class Agent:
         if self.planner is None:
             raise InputError("this agent has no planner")
         seen, batch = self._read(observation, goal)
-        graph, ends = (
-            self.planner.graph.clone().cpu(),
-            self.planner.end_nodes(seen).view(-1, 2).cpu(),
-        )
+        graph, ends = self.planner.route_graph(seen)
+        graph, ends = graph.clone().cpu(), ends.view(-1, 2).cpu()
         targets, rows = ends[:, 1].unique(return_inverse=True)
         costs, hops = shortest_paths(graph.edge_index, graph.edge_weight, graph.num_nodes, targets)
         imagined = set(map(tuple, graph.edge_index.T[graph.imagined].tolist()))

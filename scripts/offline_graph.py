@@ -1,6 +1,6 @@
 """Measures the offline-graph recipe on OGBench's mazes, with its controls.
 
-    .venv/bin/python scripts/offline_graph.py [ROW...]
+    .venv/bin/python -m scripts.offline_graph [ROW...]
 
 It collects each dataset once, and adds each run to docs/results/offline-graph.json as it finishes.
 It skips the runs that are there. Run it from the repository's root. The row `sac-expert` needs
@@ -9,15 +9,12 @@ give the mean action of the ant that OGBench's main_sac.py trains.
 """
 
 import argparse
-import json
-import os
 import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
 
@@ -25,6 +22,7 @@ from mirage_tl.envs.benchmark import BenchmarkTask
 from mirage_tl.files import file_digest
 from mirage_tl.models.temporal import TemporalEncoder
 from mirage_tl.runs.regenerate import Regenerate
+from scripts.measuring import MIRAGE, fill, measured_run
 
 CONTROLLED = "antmaze-giant-stitch"
 DATASETS = [CONTROLLED, "antmaze-giant-navigate", "antmaze-teleport-navigate"]
@@ -41,7 +39,6 @@ CONTROLS = {
     "scrambled": ["env.class_path=scripts.offline_graph.Scrambled"],
 }
 TRANSITIONS = 1_000_000
-MIRAGE = [sys.executable, "-m", "mirage_tl"]
 
 
 class SlowFeaturesAlone(TemporalEncoder):
@@ -107,21 +104,12 @@ def measure(row, seed, datasets):
     data = dataset(row, name, datasets)
     settings = [*CONTROLS[row], "evaluation.episodes=50"] if row in CONTROLS else []
     folder = Path(f"lightning_logs/offline-graph-{row}-seed{seed}")
-    settings += ["trainer.enable_progress_bar=false"]
-    command = ["run", name, *settings, "--data", data, "--seed", str(seed), "--out", folder]
-    _, status, usage = os.wait4(subprocess.Popen([*MIRAGE, *command]).pid, 0)
-    if status:
-        sys.exit(f"{row} failed")
-    metrics = json.loads((folder / "metrics.json").read_text())
+    result = measured_run([name, *settings, "--data", data], seed, folder)
     whose = Regenerate(dataset=name, transitions=TRANSITIONS).provenance
-    metrics["data"] = whose.replace("our", "OGBench's SAC") if row == "sac-expert" else whose
-    return {
-        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-        "threads": os.environ.get("OMP_NUM_THREADS", "all"),
-        "processor_seconds": round(usage.ru_utime + usage.ru_stime),
-        "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2),
-        "metrics": metrics,
-    }
+    result["metrics"]["data"] = (
+        whose.replace("our", "OGBench's SAC") if row == "sac-expert" else whose
+    )
+    return result
 
 
 if __name__ == "__main__":
@@ -131,16 +119,4 @@ if __name__ == "__main__":
     parser.add_argument("--datasets", type=Path, default=Path("lightning_logs/datasets"))
     parser.add_argument("--results", type=Path, default=Path("docs/results/offline-graph.json"))
     options = parser.parse_args()
-    Path("lightning_logs").mkdir(exist_ok=True)
-
-    def stored():
-        return json.loads(options.results.read_text()) if options.results.exists() else {}
-
-    for seed in options.seeds:
-        for row in options.rows:
-            if str(seed) not in stored().get(row, {}):
-                result = measure(row, seed, options.datasets)
-                with FileLock("lightning_logs/.offline-graph.lock"):  # others may take other rows
-                    results = stored()
-                    results.setdefault(row, {})[str(seed)] = result
-                    options.results.write_text(json.dumps(results, indent=2) + "\n")
+    fill(options.results, options.rows, options.seeds, partial(measure, datasets=options.datasets))

@@ -13,7 +13,7 @@ import mirage_tl
 PACKAGE = Path(mirage_tl.__file__).parent
 # Each may import only itself and those before it.
 LAYERS = ["errors", "files", "blocks", "parts", "envs", "data", "graph", "transforms", "models"]
-LAYERS += ["agent", "maze", "evaluation", "runs", "cli", "__main__"]
+LAYERS += ["events", "agent", "maze", "evaluation", "runs", "cli", "__main__"]
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")

@@ -218,7 +218,8 @@ def _request(options: argparse.Namespace, words: list[str], *first: str) -> _Req
     if name := getattr(options, "env", None):
         if options.maze:
             raise InputError("--env and --maze each say where to score: give one")
-        changes["env"] = {"class_path": "mirage_tl.envs.benchmark.BenchmarkTask", "id": name}
+        overrides.insert(0, "env.class_path=mirage_tl.envs.benchmark.BenchmarkTask")
+        changes["env"] = {"id": name}  # a new class here would drop the overrides' `env` settings
     if getattr(options, "data", None):
         changes["data"] = options.data
     if getattr(options, "position", None) is not None:
@@ -310,7 +311,8 @@ def _graph(options: argparse.Namespace, words: list[str]) -> None:
         f"{graph.num_nodes} nodes and {graph.num_edges} edges, {int(graph.imagined.sum())} of them "
         f"imagined: {run.folder / GRAPH_PICTURE}"
     )
-    print(describe_routes(count_routes(graph)))
+    if "plan" not in graph:  # over events, routes are imagined as they are needed
+        print(describe_routes(count_routes(graph)))
 
 
 def _inspect(options: argparse.Namespace) -> None:
@@ -407,12 +409,10 @@ def _evaluate(options: argparse.Namespace) -> None:
     task = BenchmarkTask(id=options.env) if options.env else run.get("task")
     if not task.has_env:
         raise InputError(f"{options.agent} has no environment to be scored in: give --env")
-    if options.video and isinstance(task, BenchmarkTask):
-        raise InputError("--video films only our own simulator, and not a Gymnasium environment")
     if options.video:
         from mirage_tl.evaluation.video import film
 
-        film(agent, evaluation.env(agent, task, 1, seed), options.video.expanduser())
+        film(agent, task, evaluation, seed, options.video.expanduser())
         print(f"The video: {options.video}", file=sys.stderr)
     metrics = summarise(evaluation.play(agent, task, seed, options.backend, progress=True))
     print(json.dumps(metrics, indent=2) if options.json else headline(metrics))

@@ -14,7 +14,7 @@ from mirage_tl.maze.plots import draw_coverage, draw_graph, principal_components
 from mirage_tl.runs.config import Config
 from mirage_tl.runs.folders import GRAPH_PICTURE, RUNS
 from mirage_tl.runs.pipeline import run_pipeline
-from mirage_tl.runs.regenerate import Regenerate
+from mirage_tl.runs.regenerate import Regeneration
 from mirage_tl.runs.run import Run
 from mirage_tl.runs.trajectories import load_dataset
 
@@ -44,7 +44,7 @@ def collect(config: Config, name: str, out: Path | None, dataset_id: str | None)
     if config["data"] is not None:
         raise InputError("collect explores: it needs a config with no `data`")
     run = Run(RUNS, config)
-    if isinstance(run.part("trajectories"), Regenerate):
+    if isinstance(run.part("trajectories"), Regeneration):
         return _collect_npz(run, out or Path(f"{name}.npz"))
     if out and out.suffix == ".npz":
         raise InputError("only OGBench's datasets, such as antmaze-giant-stitch, go to an .npz")

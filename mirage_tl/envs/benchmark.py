@@ -1,10 +1,7 @@
 """A task that is scored by OGBench's protocol, in its own environment and on all cores."""
 
-import gc
-import multiprocessing
-import sys
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,12 +16,16 @@ from tqdm import tqdm
 
 from mirage_tl.envs.gymnasium_env import GymnasiumRobot, GymnasiumTask
 from mirage_tl.envs.joints import mend_joint_access
+from mirage_tl.envs.processes import in_processes
 from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError
 from mirage_tl.parts.values import AUTO
 
+_OGBENCH = "ogbench dm_control dm_env lxml"  # what its environments import
 _ENVS_AT_ONCE = 25  # a batch of episodes, which one process plays
-_jobs: list[Callable[[range], dict[str, Any]]] = []  # forked processes find theirs here
+
+# OGBench's arm makes its action space anew at each use, from double-precision bounds.
+warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered by casting to float32")
 
 
 def make_benchmark_env(name: str, **options: Any) -> gymnasium.Env:
@@ -34,9 +35,12 @@ def make_benchmark_env(name: str, **options: Any) -> gymnasium.Env:
     try:
         if "gymnasium_robotics" in name:
             mend_joint_access()
-        env = gymnasium.make(name, **options)
+        with warnings.catch_warnings():  # that there is no display, which scoring does not need
+            warnings.filterwarnings("ignore", module="glfw")
+            env = gymnasium.make(name, **options)
     except (gymnasium.error.Error, ImportError) as error:
-        hint = "" if find_spec("ogbench") else ". For OGBench's, pip install --no-deps ogbench"
+        is_installed = all(map(find_spec, _OGBENCH.split()))
+        hint = "" if is_installed else f". For OGBench's, pip install --no-deps {_OGBENCH}"
         raise InputError(f"{name}: {error}{hint}") from None
     if type(env.unwrapped).__module__.startswith("ogbench.locomaze"):
         Path(env.unwrapped.fullpath).unlink()  # type: ignore[attr-defined]  # it leaves this behind
@@ -79,9 +83,9 @@ class BenchmarkTask(GymnasiumTask):
     def _robot(self) -> GymnasiumRobot:
         return GymnasiumRobot(gymnasium=self.id)
 
-    def make_gymnasium(self) -> gymnasium.Env:
+    def make_gymnasium(self, **options: Any) -> gymnasium.Env:
         limit = None if self.episode_steps == AUTO else self.episode_steps
-        return with_goal(make_benchmark_env(self.id, max_episode_steps=limit))
+        return with_goal(make_benchmark_env(self.id, max_episode_steps=limit, **options))
 
     def adopt(self, data: TensorDict, source: str) -> tuple[TensorDict, Specs]:
         """Flat data may hold a goal dictionary's `achieved_goal` as its last columns."""
@@ -119,23 +123,13 @@ def play_protocol(
         return _play_batch(envs[: len(numbers)], agent, numbers, seed)
 
     batches = [range(episodes)[n : n + _ENVS_AT_ONCE] for n in range(0, episodes, _ENVS_AT_ONCE)]
-    workers = min(torch.get_num_threads(), len(batches))
-    with ExitStack() as held:
-        held.callback(np.random.set_state, np.random.get_state())
-        results: Iterable[dict[str, Any]] = map(play, batches)
-        if workers > 1 and sys.platform == "linux" and agent.device.type == "cpu":
-            gc.collect()  # a forked process would abort on freeing what is left on a GPU
-            _jobs.append(play)
-            held.callback(_jobs.pop)
-            context = multiprocessing.get_context("fork")
-            pool = held.enter_context(context.Pool(workers, torch.set_num_threads, (1,)))
-            results = pool.imap(_play_in_worker, batches)
-        played = list(tqdm(results, "evaluation", len(batches), disable=not progress))
+    share: Any = in_processes if agent.device.type == "cpu" else map
+    state = np.random.get_state()
+    try:
+        played = list(tqdm(share(play, batches), "evaluation", len(batches), disable=not progress))
+    finally:
+        np.random.set_state(state)
     return torch.cat([TensorDict(each).auto_batch_size_(1) for each in played])
-
-
-def _play_in_worker(numbers: range) -> dict[str, Any]:
-    return _jobs[-1](numbers)
 
 
 def _play_batch(envs: list[Any], agent: Any, numbers: range, seed: int) -> dict[str, Any]:

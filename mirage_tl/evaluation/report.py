@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from mirage_tl.evaluation.diagnosis import failures
+from mirage_tl.evaluation.events import draw_plan, kind_rows
 from mirage_tl.evaluation.tables import Curve, half_interval, success_interval
 from mirage_tl.files import SIGNATURE, write_text
 from mirage_tl.maze import plots
@@ -41,6 +42,11 @@ pre {{ overflow-x: auto }}
 {body}
 </html>
 """
+_HELD_OUT = {
+    "outcome": "The forward model predicts the state after the event",
+    "possible": "It judges that the event can happen there",
+    "kind": "The inverse model names the event's kind, from a state a few events later",
+}
 
 
 class Subject(NamedTuple):
@@ -56,6 +62,7 @@ class Subject(NamedTuple):
     curve: Curve
     forward_errors: tuple[Tensor, Tensor] | None
     columns: slice = slice(2)  # of a flat observation, which lie in the maze
+    events: dict[str, Tensor] | None = None
 
 
 def write_report(path: Path, subjects: Sequence[Subject]) -> None:
@@ -66,6 +73,7 @@ def write_report(path: Path, subjects: Sequence[Subject]) -> None:
     for number, subject in enumerate(subjects, start=1):
         parts += [
             f"<h2>{number}. {html.escape(subject.name)}</h2>",
+            *_events(subject),
             f'<div class="figures">{"".join(_figures(subject))}</div>',
             "<details><summary>Every setting</summary>",
             f"<pre>{html.escape(yaml.safe_dump(subject.config, sort_keys=False))}</pre></details>",
@@ -119,6 +127,17 @@ def _differences(subjects: Sequence[Subject]) -> str:
     return _table(["", *range(1, len(configs) + 1)], rows) if rows else "<p>None.</p>"
 
 
+def _events(subject: Subject) -> Iterator[str]:
+    if subject.events is None or subject.graph is None:
+        return
+    header = ["kind", "what it does", "events in the data", "median steps"]
+    yield "<h3>The events found</h3>" + _table(header, kind_rows(subject.events, subject.graph))
+    if scores := subject.metrics.get("held_out"):
+        rows = [[meaning, f"{scores[name]:.1%}"] for name, meaning in _HELD_OUT.items()]
+        yield f"<h3>The world models, on {int(scores['events'])} held-out events</h3>"
+        yield _table(["", "share"], rows)
+
+
 def _image(figure: Figure, caption: str) -> str:
     figure.savefig(png := io.BytesIO(), format="png", dpi=100)
     source, text = base64.b64encode(png.getvalue()).decode(), html.escape(caption)
@@ -155,6 +174,8 @@ def _figures(subject: Subject) -> Iterator[str]:
         plots.draw_maze(axes, subject.maze)
         return figure, axes
 
+    if subject.events and graph is not None and (strip := draw_plan(subject.events, graph)):
+        yield _image(strip, "A plan between two states from the data, as the models imagine it.")
     if graph is not None and graph.pos is None:
         figure, axes = _panel()
         plots.draw_edges(figure, axes, graph, columns=2)

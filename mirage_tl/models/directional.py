@@ -14,7 +14,7 @@ from mirage_tl.data.modules import PairData
 from mirage_tl.data.trajectories import WindowSampler
 from mirage_tl.envs.specs import Specs
 from mirage_tl.errors import InputError
-from mirage_tl.models.networks import mlp, with_head
+from mirage_tl.models.networks import has_bfloat16, mlp, with_head
 from mirage_tl.models.policy import Policy
 from mirage_tl.models.slow_features import SlowFeatures
 from mirage_tl.models.temporal import require_flat, speeds
@@ -88,7 +88,7 @@ class DirectionalPolicy(Policy):
     cloning_error: Tensor
 
     def defaults(self) -> dict[str, Any]:
-        return {"mixed_precision": bool(torch.cpu.get_capabilities().get("avx512_bf16", False))}
+        return {"mixed_precision": has_bfloat16()}
 
     def check(self, specs: Specs) -> None:
         require_flat(specs, "the directional policy")

@@ -14,6 +14,11 @@ from mirage_tl.errors import InputError
 _CONSTANT = 1e-14  # the variance below which a value's changes are rounding errors
 
 
+def has_bfloat16() -> bool:
+    """Whether this CPU has instructions for it. Without them it is many times slower."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16", False))
+
+
 class Gate(nn.Module):
     """SiLU(a) · b, for the two halves of its input."""
 

@@ -17,9 +17,13 @@ from lightning import seed_everything
 from mirage_tl.envs.benchmark import BenchmarkTask
 from mirage_tl.errors import InputError
 from mirage_tl.evaluation.diagnosis import forward_errors
+from mirage_tl.evaluation.events import held_out_accuracy
 from mirage_tl.evaluation.report import Subject, write_report
 from mirage_tl.evaluation.score import headline, summarise
 from mirage_tl.evaluation.tables import learning_curve
+from mirage_tl.events.discovery import EventDiscovery
+from mirage_tl.events.forward import EventForwardModel
+from mirage_tl.events.inverse import EventInverseModel
 from mirage_tl.files import copy_file, digest, file_digest, write_text
 from mirage_tl.graph.unconfirmed import count_routes
 from mirage_tl.maze.graph_score import score_graph
@@ -214,7 +218,12 @@ def subject(run: Run, name: str, metrics: dict[str, Any], episodes: Any) -> Subj
     graph = run.graph().cpu() if has_graph and run.get("planner_source") != "none" else None
     maze, columns = true_maze(run.get("task"))
     curve, scale = learning_curve(run.logs(run.actor)), run.specs.scale
-    return Subject(name, run.config, metrics, episodes, graph, maze, scale, curve, errors, columns)
+    shown = Subject(name, run.config, metrics, episodes, graph, maze, scale, curve, errors, columns)
+    return shown._replace(events=run.get("events")) if _has_events(run) else shown
+
+
+def _has_events(run: Run) -> bool:
+    return "events" in run.stages and isinstance(run.part("events"), EventDiscovery)
 
 
 def _score(run: Run, key: str) -> None:
@@ -233,6 +242,11 @@ def _score(run: Run, key: str) -> None:
             metrics["graph"] = score_graph(shown.graph, run.get("graph").cpu(), maze, locate)
     if run.has("trajectories") and (whose := run.get("trajectories_provenance")):
         metrics["data"] = whose
+    if shown.events and run.has("trajectories"):
+        forward, inverse = map(run.get, ("forward", "inverse"))
+        if isinstance(forward, EventForwardModel) and isinstance(inverse, EventInverseModel):
+            data = run.get("trajectories")
+            metrics["held_out"] = held_out_accuracy(data, shown.events, forward, inverse)
     title = headline(metrics)
     draw_run(run.folder / PICTURE, shown.maze, shown.graph, episodes, title, shown.columns)
     artifacts = [run.artifact(stage) for stage in run.stages if run.has(stage)]

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
 
 from mirage_tl.blocks import in_blocks
 from mirage_tl.graph.landmarks import (
@@ -84,14 +85,14 @@ class LandmarkPlanner(Observer):
         plan = {"costs": costs, "node": node, "left": left}
         return {"subgoal": subgoal, "goal": goal.clone(), **latents, **plan}
 
-    def end_nodes(self, inputs: Inputs) -> Tensor:
-        """[..., 2]: the landmarks that are the fewest steps from the state, and from the goal."""
+    def route_graph(self, inputs: Inputs) -> tuple[Data, Tensor]:
+        """The graph, and [..., 2]: the landmarks that are fewest steps from the state and goal."""
         position, goal = (inputs[key][..., None, :] for key in ("achieved_goal", "desired_goal"))
         legs = (
             self.model.steps_between(position, self.landmarks),
             self.model.steps_between(self.landmarks, goal),
         )
-        return torch.stack(legs, dim=-2).argmin(-1)
+        return self.graph, torch.stack(legs, dim=-2).argmin(-1)
 
     def _search(self, goals: Tensor) -> Tensor:
         """h: [goals, landmarks]"""

@@ -138,9 +138,9 @@ class Planner(Observer):
             **plan,
         }
 
-    def end_nodes(self, inputs: Inputs) -> Tensor:
-        """[..., 2]: the nodes of the state and of the goal."""
-        return self._encode(inputs)[1]
+    def route_graph(self, inputs: Inputs) -> tuple[Data, Tensor]:
+        """The graph that routes lie on, and [..., 2]: the nodes of the state and of the goal."""
+        return self.graph, self._encode(inputs)[1]
 
     @torch.no_grad()
     def locate(self, goals: Tensor) -> Tensor:

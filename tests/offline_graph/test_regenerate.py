@@ -4,7 +4,6 @@ import pytest
 from mirage_tl.cli import main
 from mirage_tl.envs.benchmark import make_benchmark_env
 from mirage_tl.maze import protocols
-from mirage_tl.runs import regenerate
 from mirage_tl.runs.regenerate import Regenerate
 
 pytest.importorskip("ogbench")
@@ -53,7 +52,7 @@ def test_the_expert_takes_the_benchmarks_own_routes():
 
 def test_a_collection_that_was_cut_short_resumes_to_the_same_data(tmp_path, monkeypatch):
     stage, made = Regenerate(dataset="pointmaze-teleport-stitch", transitions=1200), []
-    monkeypatch.setattr(regenerate, "_BATCH", 2)
+    monkeypatch.setattr(Regenerate, "episodes_at_once", 2)
     whole, collect = stage.arrays(0, tmp_path), protocols.collect_episodes
 
     def fails_once(*args):

@@ -1,0 +1,8 @@
+# Collects a part of OGBench's dataset of this name again, trains on it and scores.
+recipe: offline-events
+stages: [trajectories, events, graph, forward, inverse, imagination, policy]
+env: {class_path: mirage_tl.envs.benchmark.BenchmarkTask, id: puzzle-4x6-v0}
+collect:
+  class_path: mirage_tl.runs.regenerate.RegeneratePlay
+  dataset: puzzle-4x6-play
+  transitions: 60000

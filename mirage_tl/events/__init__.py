@@ -1,0 +1,1 @@
+"""Planning over events: changes to the part of a state that lasts."""
