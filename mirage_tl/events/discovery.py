@@ -1,7 +1,10 @@
 """Cutting data into events, and sorting those into kinds."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.sparse import csr_array, diags_array
+from scipy.sparse.csgraph import connected_components
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -19,7 +22,8 @@ _ROWS_AT_ONCE = 2**15
 _MIN_EVENTS = 40
 _PASSING = 0.3  # the least share of the steps between events at which a passing column moves
 _IN_HAND = 2.5  # times the median distance from the hand to an object that has just come to rest
-_NEIGHBOURS, _SWEEPS, _SORTED_AT_ONCE = 10, 10, 256
+_NEIGHBOURS, _SORTED_AT_ONCE = 10, 256
+_MIXED = 0.5  # of the neighbours that a kind would have in another, if they had one cause
 _RARE = 0.1  # of the events that a typical kind has
 _EXAMPLES = 64
 
@@ -143,29 +147,37 @@ def _sorted_by_cause(switched: Tensor, causes: Tensor) -> Tensor:
     """[events] kinds, from the switches that each changed and the rest of its observation.
 
     Events that change the same switches are of one kind. What a button changes may depend on the
-    state, so each such set then joins the kind that most of its events' nearest neighbours have.
+    state, so kinds are then joined for as long as their events' causes are mixed together.
     """
-    if not len(switched):
-        return torch.zeros(0, dtype=torch.long)
-    sets = switched.unique(dim=0, return_inverse=True)[1]
-    count = min(_NEIGHBOURS, len(sets))
+    if len(switched) <= _NEIGHBOURS:
+        return torch.full((len(switched),), NO_EVENT)
+    kind = switched.unique(dim=0, return_inverse=True)[1]
     neighbours = in_blocks(
-        lambda block: torch.cdist(block, causes).topk(count, largest=False).indices,
+        lambda block: torch.cdist(block, causes).topk(_NEIGHBOURS + 1, largest=False).indices,
         causes,
         _SORTED_AT_ONCE,
-    )
-    kind_of_set = torch.arange(total := int(sets.max()) + 1)
-    for _ in range(_SWEEPS):
-        pairs = sets[:, None] * total + kind_of_set[sets[neighbours]]
-        pairs, votes = pairs.unique(return_counts=True)
-        # The most votes win. Of equals the last does, so that two sets never swap for ever.
-        best = torch.zeros_like(kind_of_set).scatter_reduce(
-            0, pairs // total, votes * total + pairs % total, "amax"
-        )
-        kind_of_set = best % total
-    _, kind, counts = kind_of_set[sets].unique(return_inverse=True, return_counts=True)
+    )[:, 1:]
+    while not torch.equal(kind, joined := _joined(kind, neighbours)):
+        kind = joined
+    counts = kind.bincount()
     is_common = counts >= (_RARE * counts[kind].median()).clamp(min=2)
     return torch.where(is_common, is_common.cumsum(0) - 1, NO_EVENT)[kind]
+
+
+def _joined(kind: Tensor, neighbours: Tensor) -> Tensor:
+    """[events] kinds, each joined with the other that most of its events' neighbours have.
+
+    That is done only if those are nearly as common among the neighbours as in an even mixture.
+    """
+    sizes, own = kind.bincount().numpy(), kind[:, None].expand_as(neighbours)
+    pairs = own.flatten().numpy(), kind[neighbours].flatten().numpy()
+    votes = csr_array((np.ones(own.numel()), pairs), shape=(len(sizes), len(sizes)))
+    others = votes - diags_array(itself := votes.diagonal())
+    other, most = others.argmax(1), others.max(1).toarray()
+    (mixed,) = (most * (sizes - 1) >= _MIXED * itself * sizes[other]).nonzero()
+    mixed = mixed[most[mixed] > 0]
+    links = csr_array((np.ones(len(mixed)), (mixed, other[mixed])), shape=votes.shape)
+    return torch.from_numpy(connected_components(links)[1]).long()[kind]
 
 
 def _modes(places: Tensor, radius: Tensor, count: int) -> Tensor:

@@ -24,7 +24,7 @@ def test_each_button_is_one_kind_whatever_it_does(panels, rule):
 
 
 def carrying(objects=2, episodes=12):
-    """A hand moves square blocks about. Columns: the hand's x, y, cos, sin, and then each block's."""
+    """A hand moves square blocks about. The columns are x, y, cos and sin of it and of each."""
     rng, rows = np.random.default_rng(0), []
     for _ in range(episodes):
         poses = rng.uniform(-3, 3, (1 + objects, 3))

@@ -82,10 +82,10 @@ def test_settings_of_the_environment_hold_beside_its_id(capsys):
 
 
 def test_collected_actions_give_the_collected_observations_in_an_untouched_environment():
-    protocol = PlayProtocol.named("scene-play")._replace(rows=150)
+    protocol = PlayProtocol.named("puzzle-3x3-play")._replace(rows=70)
     data = Player(protocol).episodes(1, np.random.default_rng(0))
-    assert np.diff(data["button_states"], axis=0).any()
-    env = make_benchmark_env("scene-v0", terminate_at_goal=False, mode="data_collection")
+    assert np.diff(data["button_states"], axis=0).any(1).sum() == 2
+    env = make_benchmark_env("puzzle-3x3-v0", terminate_at_goal=False, mode="data_collection")
     seen = [env.reset(seed=int(np.random.default_rng(0).integers(2**32, size=2)[0]))[0]]
     seen += [env.step(action)[0] for action in data["actions"][:-1]]
     np.testing.assert_allclose(seen, data["observations"], atol=2e-3)

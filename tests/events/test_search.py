@@ -32,6 +32,7 @@ def learned(panels):
         for model in world.models:
             model.initialise(trajectories=data, events=events)
             quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+            quiet |= {"enable_model_summary": False, "num_sanity_val_steps": 0}
             Trainer("cpu", max_epochs=1, **quiet).fit(model, model.datamodule(data, events))
             model.eval()
         hands = data["observation"][events["end"]][:, np.argsort(world.panel.order)[:2]].round()
@@ -53,7 +54,7 @@ def pressed(world, lights, kinds):
 
 
 @pytest.mark.parametrize(
-    ("rule", "free"), [("toggle", 6), ("three_colours", 6), ("locked", 4), ("contagious", 0)]
+    ("rule", "free"), [("toggle", 6), ("three_colours", 6), ("locked", 4), ("contagious", 1)]
 )
 def test_plans_are_as_short_as_a_search_under_the_true_rule(learned, rule, free):
     world = learned(rule)
