@@ -23,6 +23,7 @@ _MIN_EVENTS = 40
 _PASSING = 0.3  # the least share of the steps between events at which a passing column moves
 _IN_HAND = 2.5  # times the median distance from the hand to an object that has just come to rest
 _NEIGHBOURS, _SORTED_AT_ONCE = 10, 256
+_COMPARED = 20_000  # events at most, among which each one's neighbours are found
 _MIXED = 0.5  # of the neighbours that a kind would have in another, if they had one cause
 _RARE = 0.1  # of the events that a typical kind has
 _EXAMPLES = 64
@@ -152,11 +153,16 @@ def _sorted_by_cause(switched: Tensor, causes: Tensor) -> Tensor:
     if len(switched) <= _NEIGHBOURS:
         return torch.full((len(switched),), NO_EVENT)
     kind = switched.unique(dim=0, return_inverse=True)[1]
-    neighbours = in_blocks(
-        lambda block: torch.cdist(block, causes).topk(_NEIGHBOURS + 1, largest=False).indices,
-        causes,
-        _SORTED_AT_ONCE,
-    )[:, 1:]
+    stride = 1 + len(causes) // _COMPARED
+    compared = causes[::stride].contiguous()
+    neighbours = (
+        stride
+        * in_blocks(
+            lambda block: torch.cdist(block, compared).topk(_NEIGHBOURS + 1, largest=False).indices,
+            causes,
+            _SORTED_AT_ONCE,
+        )[:, 1:]
+    )
     while not torch.equal(kind, joined := _joined(kind, neighbours)):
         kind = joined
     counts = kind.bincount()

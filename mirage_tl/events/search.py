@@ -237,7 +237,7 @@ class ImaginedSearch(Search):
         space, count = self.space, len(sources)
         origins = -1 - torch.arange(count, device=sources.device)
         waiting = self._nodes(sources, costs, estimate, origins, origins, sources[:, : space.axes])
-        closed = waiting["key"].new_zeros(1)  # sorted keys
+        closed = waiting["key"][:0]  # sorted keys
         expanded, size, best, least = [], 0, 0, math.inf
         while len(waiting) and size < self.nodes:
             waiting = waiting[_cheapest_of_each(waiting["key"], waiting["total"])]

@@ -69,6 +69,13 @@ def test_plans_are_as_short_as_a_search_under_the_true_rule(learned, rule, free)
             assert plan.imagined == 2 * world.panel.colours**3
 
 
+def test_every_state_can_be_a_goal(learned):
+    world = learned("contagious")
+    search, start = ImaginedSearch(*world.models, nodes=2000, proposals=1), world.state(ON)
+    assert all(search(start, goal).is_complete for goal in world.graph.x)
+    assert len(world.graph.x) == 64
+
+
 def test_the_observed_graph_alone_gives_true_routes(learned):
     world = learned("toggle")
     plan = ObservedSearch(*world.models, world.graph)(world.state(OFF), world.state(ON))
