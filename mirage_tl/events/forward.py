@@ -1,6 +1,7 @@
 """The forward ensemble over events: what an event leads to, and whether it can happen there."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -74,7 +75,7 @@ class EventForwardModel(Model):
         return RowData(event_table(trajectories, events), self.batch_size, batches=self.steps)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        options = {"lr": self.learning_rate, "weight_decay": self.weight_decay, "fused": True}
+        options: Any = {"lr": self.learning_rate, "weight_decay": self.weight_decay, "fused": True}
         return self.decaying(torch.optim.AdamW(trainable(self), **options))
 
     def _each(self, network: nn.Module, inputs: Tensor) -> Tensor:

@@ -97,7 +97,10 @@ class ObservedSearch(Search):
     def events(self, start: Tensor, goal: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor, int]:
         here = int(self._nodes[self._apart(start)[self._nodes].argmin()])
         costs, before = dijkstra(self._edges, indices=here, return_predecessors=True)
-        path, kinds = [int(np.where(np.isfinite(costs), self._apart(goal), np.inf).argmin())], []
+        path, kinds = (
+            [int(np.where(np.isfinite(costs), self._apart(goal), np.inf).argmin())],
+            list[int](),
+        )
         while path[0] != here:
             path.insert(0, int(before[path[0]]))
             kinds.insert(0, self._kinds[path[0], path[1]])

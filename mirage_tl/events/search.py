@@ -257,7 +257,7 @@ class ImaginedSearch(Search):
                 children = self._children(batch, size, goal, penalty, estimate)
                 waiting = torch.cat([waiting, children[~_find(closed, children["key"])[1]]])
             size += count
-        tree = torch.cat(expanded)
+        tree: TensorDict = torch.cat(expanded)
         if least == math.inf:
             left = in_blocks(lambda s: space.differences(s, goal), tree["state"], _EDGES_AT_ONCE)
             best = int(tree["cost"].where(left == left.min(), torch.inf).argmin())
