@@ -23,6 +23,7 @@ from mirage_tl.parts.values import AUTO
 
 _OGBENCH = "ogbench dm_control dm_env lxml"  # what its environments import
 _ENVS_AT_ONCE = 25  # a batch of episodes, which one process plays
+_MODEL_BYTES = 2**28  # of a batch's compiled models. Its environments take about three times that.
 
 # OGBench's arm makes its action space anew at each use, from double-precision bounds.
 warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered by casting to float32")
@@ -115,14 +116,16 @@ def play_protocol(
         For each episode: `goals` (1 for success), `ended_at_goal`, its `task`, its `steps` and its
         last `observation`.
     """
-    envs: list[Any] = []
+    envs: list[Any] = [make_env()]
+    model_bytes = getattr(getattr(envs[0].unwrapped, "model", None), "nbuffer", 1)
 
     def play(numbers: range) -> dict[str, Any]:
         envs.extend(make_env() for _ in range(len(numbers) - len(envs)))
         agent.reset()
         return _play_batch(envs[: len(numbers)], agent, numbers, seed)
 
-    batches = [range(episodes)[n : n + _ENVS_AT_ONCE] for n in range(0, episodes, _ENVS_AT_ONCE)]
+    size = min(_ENVS_AT_ONCE, 1 + _MODEL_BYTES // model_bytes)
+    batches = [range(episodes)[n : n + size] for n in range(0, episodes, size)]
     share: Any = in_processes if agent.device.type == "cpu" else map
     state = np.random.get_state()
     try:
