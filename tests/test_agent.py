@@ -98,7 +98,7 @@ def test_an_unknown_agent_is_named():
         mirage_tl.load("u-maze")
 
 
-@pytest.mark.parametrize(("name", "goals"), [("umaze-latent", 7), ("umaze-latent-readout", 10)])
+@pytest.mark.parametrize(("name", "goals"), [("umaze-latent", 11), ("umaze-latent-readout", 10)])
 def test_the_latent_agents_walk_the_reference_maze_on_latents_alone(name, goals):
     agent = mirage_tl.load(name)
     assert agent.actor.in_keys == ["latent", "subgoal_latent", "goal_latent"]

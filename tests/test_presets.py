@@ -28,7 +28,8 @@ def test_the_default_preset_is_the_defaults():
 
 @pytest.mark.parametrize("name", sorted(each.name for each in SHIPPED.iterdir()))
 def test_a_shipped_agent_has_its_presets_settings(name):
-    stored, preset = Run.open(name), load_config(name)
+    stored = Run.open(name)
+    preset = load_config(name, [f"seed={stored.seed}"])
     assert load_config(stored.folder / "config.yaml") == preset
 
 

@@ -1,5 +1,5 @@
-# The actor of umaze-latent, with no teacher: PPO alone on the dense reward. Remedies go on top.
-recipe: umaze-latent
+# The actor of latent-imitation, with no teacher: PPO alone on the dense reward. Remedies go on top.
+recipe: latent-imitation
 policy:
   steps: 1000000
   imitation: 0

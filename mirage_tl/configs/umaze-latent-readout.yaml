@@ -1,5 +1,5 @@
 # The same three inputs, decoded to a state and a subgoal by the encoder's frozen decoder.
-recipe: umaze-latent
+recipe: latent-imitation
 policy:
   readout: true
   hidden: [128, 128]

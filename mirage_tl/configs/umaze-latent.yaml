@@ -1,4 +1,4 @@
-# An actor that sees z, z_sub and z_goal and nothing else, with no decoding on the way to its action.
-recipe: tuned
-imagination: {cut_into: 1, inverse: true}
-policy: {state: latent, subgoal: latent, goal: latent}
+# An actor that sees only latents. The shipped `umaze` policy teaches it, and PPO then goes on alone.
+recipe: latent-imitation
+explorer: {start_from: umaze, steps: 0}
+policy: {steps: 3500000, hidden: [192, 192, 192], final_fall_penalty: 12}

@@ -1,4 +1,4 @@
-seed: 0
+seed: 3
 method: mirage
 data: null
 stages:
@@ -33,7 +33,7 @@ view:
   nuisance: 1.0
 explorer:
   class_path: mirage_tl.models.ppo.Explorer
-  steps: 2000000
+  steps: 0
   batch_size: 1024
   learning_rate: 0.0006
   final_learning_rate_ratio: 0.05
@@ -60,7 +60,7 @@ explorer:
   final_fall_penalty: 12.0
   effort_penalty: 0.025
   exact_share: 0.04
-  start_from: null
+  start_from: umaze
   warm_start: false
   task: places
   heading_steps: 30
@@ -204,14 +204,14 @@ planner:
   temperature: 1.1
 policy:
   class_path: mirage_tl.models.ppo.PPO
-  steps: 700000
+  steps: 3500000
   batch_size: 1024
   learning_rate: 0.0006
   final_learning_rate_ratio: 0.03
   hidden:
-  - 128
-  - 128
-  - 128
+  - 192
+  - 192
+  - 192
   muon_learning_rate: 0.007
   network: null
   num_envs: 512
@@ -229,7 +229,7 @@ policy:
   goal_bonus: 1.0
   end_at_fall: true
   fall_penalty: 8.0
-  final_fall_penalty: 14.0
+  final_fall_penalty: 12.0
   effort_penalty: 0.025
   exact_share: 0.1
   state: latent

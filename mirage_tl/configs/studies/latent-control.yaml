@@ -1,7 +1,7 @@
 title: Control from z, z_sub and z_goal alone
 seeds: [0]
 runs:
-  Imitation, then PPO (umaze-latent): {config: umaze-latent}
+  Imitation, then PPO (latent-imitation): {config: umaze-latent}
   Frozen read-out (umaze-latent-readout): {config: umaze-latent-readout}
   PPO alone: {config: latent-ppo}
   PPO, end to end: {config: latent-ppo, overrides: [policy.end_to_end=true]}
@@ -9,10 +9,10 @@ runs:
   PPO, goal curriculum: {config: latent-ppo, overrides: [policy.curriculum_share=0.7]}
   PPO, asymmetric critic: {config: latent-ppo, overrides: [policy.asymmetric_critic=true]}
   Imitation, gated layers:
-    config: umaze-latent
+    config: latent-imitation
     overrides: [policy.gated=true, "policy.hidden=[128,128]", evaluation.episodes=128]
   Imitation, the default encoder:
-    config: umaze-latent
+    config: latent-imitation
     overrides:
       - "encoder={steps: 2000, latent_size: 32, decoder_hidden: [128]}"
       - "encoder={reconstruction_weight: 0.05, position_weight: 0}"
