@@ -93,3 +93,15 @@ def test_a_videos_name_is_checked_first(capsys, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "egl")
     assert main(["eval", "umaze", "--video", "film.avi"]) == 2
     assert "a .gif or an .mp4" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("EGL_mesa"), reason="needs Mesa's EGL")
+@pytest.mark.slow
+def test_a_benchmarks_video_is_drawn_by_its_own_environment(monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+    command = [sys.executable, "-m", "mirage_tl", "eval", "cube-triple-play", "--episodes", "1"]
+    subprocess.run([*command, "--video"], check=True)
+    frames = iio.imread("lightning_logs/episode.gif").astype(int)
+    assert frames.shape[1:3] == (200, 200)
+    assert len(frames) > 10
+    assert abs(frames[0] - frames[-1]).mean() > 1

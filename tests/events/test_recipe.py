@@ -115,6 +115,7 @@ def test_the_shipped_puzzle_agent_imagines_the_longest_task():
     }
 
 
+@pytest.mark.slow
 def test_the_shipped_cube_agent_acts_and_its_transforms_suit_torchrl():
     agent, task = mirage_tl.load("cube-triple-play"), BenchmarkTask(id="cube-triple-v0")
     assert task.play(agent, 1, seed=0)["goals"].tolist() == [1]
