@@ -3,9 +3,9 @@
     .venv/bin/python -m scripts.offline_graph [ROW...]
 
 It collects each dataset once, and adds each run to docs/results/offline-graph.json as it finishes.
-It skips the runs that are there. Run it from the repository's root. The row `sac-expert` needs
-sac-actor.npz among the datasets: the kernel and bias of each of the three layers, in order, that
-give the mean action of the ant that OGBench's main_sac.py trains.
+It skips the runs that are there. Run it from the repository's root. The row `sac-expert` uses
+docs/results/sac-actor.npz: the kernel and bias of each of the three layers, in order, that give the
+mean action of an ant that we trained with OGBench's main_sac.py, for 400k steps with seed 0.
 """
 
 import argparse
@@ -84,7 +84,7 @@ class WithSacExpert(Regenerate):
 def dataset(row, name, folder):
     if row == "sac-expert":
         if not (path := folder / f"{name}-sac.npz").exists():
-            stage = WithSacExpert(dataset=name, expert=str(folder / "sac-actor.npz"))
+            stage = WithSacExpert(dataset=name, expert="docs/results/sac-actor.npz")
             np.savez(path, **stage.arrays(0, folder))
         return path
     if not (path := folder / f"{name}.npz").exists():
@@ -114,7 +114,7 @@ def measure(row, seed, datasets):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=[*DATASETS, *CONTROLS])
+    parser.add_argument("rows", nargs="*", default=[*DATASETS, *CONTROLS, "sac-expert"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[5, 6, 7])
     parser.add_argument("--datasets", type=Path, default=Path("lightning_logs/datasets"))
     parser.add_argument("--results", type=Path, default=Path("docs/results/offline-graph.json"))
