@@ -14,7 +14,7 @@ from scripts.measuring import fill, measured_run
 
 TASKS = [f"puzzle-{size}" for size in ("3x3", "4x4", "4x5", "4x6")]
 TASKS += ["cube-single", "cube-double", "cube-triple", "scene"]
-CONTROLLED = ("puzzle-4x5", "cube-triple")
+CONTROLLED = ("puzzle-4x5", "puzzle-4x6", "cube-triple")
 ROWS = [f"{task}-play" for task in TASKS]
 ROWS += [f"{task}-play:{source}" for task in CONTROLLED for source in ("observed", "greedy")]
 
