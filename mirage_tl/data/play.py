@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from mirage_tl.envs.benchmark import make_benchmark_env
 from mirage_tl.errors import InputError, suggestion
@@ -66,14 +67,11 @@ class Player:
     def episodes(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """The arrays of an OGBench file, for `count` episodes."""
         kept: list[dict[str, np.ndarray]] = []
-        state = np.random.get_state()  # the oracles draw from the global generator
-        try:
+        with isolate_rng(include_cuda=False):  # the oracles draw from NumPy's global generator
             while len(kept) < count:
                 episode = self._episode(rng)
                 if self.protocol.env != "scene-v0" or _cube_stays_in_view(episode["qpos"]):
                     kept.append(episode)
-        finally:
-            np.random.set_state(state)
         return {key: np.concatenate([each[key] for each in kept]) for key in kept[0]}
 
     def _episode(self, rng: np.random.Generator) -> dict[str, np.ndarray]:

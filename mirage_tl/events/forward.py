@@ -49,13 +49,12 @@ class EventForwardModel(Model):
 
     def build(self, events: Mapping[str, Tensor]) -> None:
         self.space = space = EventSpace(events)
-        self._families = int(space.family.max()) + 1
         members, axes, kinds = self.members, space.axes, space.kinds
         levels = space.switches * (space.levels - 1)
         if space.objects:
-            own = self._families + 2 * axes
+            own = space.families + 2 * axes
             self.own_move = EnsembleMLP(members, own + 3 * axes, self.hidden, 1)
-            self.pair = EnsembleMLP(members, own + self._families + 7 * axes, self.hidden, 2)
+            self.pair = EnsembleMLP(members, own + space.families + 7 * axes, self.hidden, 2)
         if space.switches:
             outputs = space.switches * space.levels
             self.switching = EnsembleMLP(members, kinds + levels, self.hidden, outputs)
@@ -92,7 +91,7 @@ class EventForwardModel(Model):
             return odds.expand(self.members, -1), odds.new_zeros(self.members, len(odds), 0)
         carried, places = space.carried(kind), space.places(state)
         carries, place = carried.any(-1, keepdim=True), space.place_of(state, kind)
-        families = F.one_hot(space.family, self._families).float()
+        families = F.one_hot(space.family, space.families).float()
         ends = [space.centred(each) * carries for each in (place, target)]
         own = torch.cat([families[kind], *ends], dim=-1)
         move = space.offset_features(target - place) * carries

@@ -37,8 +37,8 @@ class Flow(nn.Module):
 
     def __init__(self, space: EventSpace, chunk: int, action: int, hidden: Any) -> None:
         super().__init__()
-        self.space, self.shape, self._families = space, (chunk, action), int(space.family.max()) + 1
-        inputs = len(space.passing) + self._families + 9 * space.axes + 2 + chunk * action + 1
+        self.space, self.shape = space, (chunk, action)
+        inputs = len(space.passing) + space.families + 9 * space.axes + 2 + chunk * action + 1
         if isinstance(hidden, nn.Module):
             self.network = with_head(hidden, (inputs,), chunk * action)
         else:
@@ -63,7 +63,7 @@ class Flow(nn.Module):
         ]
         angle = (space.misalignment(observation) * space.carried(kind)).sum(-1, keepdim=True)
         offsets += [2 * angle.sin(), angle.cos()]
-        family = _KIND_SCALE * F.one_hot(space.family[kind], self._families)
+        family = _KIND_SCALE * F.one_hot(space.family[kind], space.families)
         return torch.cat([passing.clamp(-_LIMIT, _LIMIT), family, *offsets], dim=-1).float()
 
     def forward(self, condition: Tensor, chunk: Tensor, time: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The lasting part of an observation, as a vector that events change."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +60,10 @@ class EventSpace(nn.Module):
     @property
     def kinds(self) -> int:
         return len(self.family)
+
+    @cached_property
+    def families(self) -> int:
+        return int(self.family.max()) + 1
 
     def hand(self, observation: Tensor) -> Tensor:
         """[..., axes]"""
